@@ -1,0 +1,24 @@
+"""What a loop's carry must obey."""
+
+from typing import Any
+
+import jax
+
+
+def require_unchanged(verb: str, before: Any, after: Any) -> None:
+    """Raises unless a step returned a carry of the structure, shapes and dtypes it was given."""
+    named, structure = jax.tree.flatten_with_path(before)
+    if jax.tree.structure(after) != structure:
+        raise TypeError(
+            f"{verb}: step was given a carry {structure} but returned "
+            f"{jax.tree.structure(after)}. Return the new carry, with the same structure."
+        )
+    for (path, old), new in zip(named, jax.tree.leaves(after), strict=True):
+        old, new = jax.typeof(old), jax.typeof(new)
+        # A Python scalar takes the dtype that the step gives it, as in lax.scan.
+        if old.shape != new.shape or (old.dtype != new.dtype and not old.weak_type):
+            raise TypeError(
+                f"{verb}: step changed carry{jax.tree_util.keystr(path)} from "
+                f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}. "
+                "Start the carry with the shape and dtype that the step returns."
+            )

@@ -1,0 +1,68 @@
+"""A whole pass over a dataset as one compiled loop."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
+from jaxflow.control._carry import require_unchanged
+from jaxflow.data._arguments import MAX_COUNT, integer_scalar
+from jaxflow.data._dataset import Dataset, operator_of
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import reading, wide
+from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.loop import fold_elements
+from jaxflow.data.indexed.reading import State
+
+Carry = TypeVar("Carry")
+
+
+def fold(
+    step: Callable[[Carry, Element], Carry],
+    carry: Carry,
+    ds: Dataset,
+    *,
+    state: State | None = None,
+    steps: int | jax.Array | None = None,
+) -> tuple[Carry, State]:
+    """Runs `carry = step(carry, element)` over the dataset, in one compiled loop.
+
+    Starts from `state`, or the beginning, and takes at most `steps` steps, which endless data
+    requires. Returns the last carry, and the state to continue from. It is pure, so it runs under
+    jit, vmap and pmap, and another `state`, `steps` or data of the same shape never recompiles.
+
+    >>> ds = jf.data.range(10)
+    >>> total, state = jf.control.fold(jnp.add, 0, ds, steps=4)
+    >>> int(total), int(jf.control.fold(jnp.add, total, ds, state=state)[0])
+    (6, 45)
+    """
+    if not callable(step):
+        raise TypeError(f"fold: step is {step!r:.60}. Call fold(step, carry, ds).")
+    operator = operator_of("fold", ds)
+    outline = operator.outline
+    if steps is None and outline.endless:
+        raise ValueError("fold: the dataset is endless. Pass steps=n, or limit it with take(n).")
+    limit = MAX_COUNT if steps is None else integer_scalar("fold", "steps", steps)
+    state = ds.init() if state is None else state
+    if is_tracing():
+        reading.require_state("fold", state)
+    elif reading.consumed("fold", outline, state) + limit > outline.size and outline.endless:
+        raise reading.past_the_end("fold", outline)
+    result: tuple[Carry, State] = _compiled(step)(
+        carry, operator, state, jax.device_put(wide.words_of(limit))
+    )
+    return result
+
+
+@once_per_function
+def _compiled(step: AnyFunction) -> AnyFunction:
+    def checked(carry: Any, element: Element) -> Any:
+        result = step(carry, element)
+        require_unchanged("fold", carry, result)
+        return result
+
+    def fold(carry: Any, operator: Operator, state: State, steps: jax.Array) -> tuple[Any, State]:
+        return fold_elements(checked, carry, operator, state, steps)
+
+    return jax.jit(fold)

@@ -1,0 +1,21 @@
+"""Datasets: immutable pytrees, read through a small separate state."""
+
+from jaxflow.data._constructors import concatenate, from_arrays, from_segments, mix, range, zip
+from jaxflow.data._dataset import Dataset
+from jaxflow.data._masked import Masked, masked_mean
+from jaxflow.data.indexed.iterator import Iterator
+from jaxflow.data.indexed.reading import State
+
+__all__ = [
+    "Dataset",
+    "Iterator",
+    "Masked",
+    "State",
+    "concatenate",
+    "from_arrays",
+    "from_segments",
+    "masked_mean",
+    "mix",
+    "range",
+    "zip",
+]

@@ -1,0 +1,147 @@
+"""Takes users' arrays to the device with every value intact."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data._spec import Element, Spec, require_same
+
+AnyArray = jax.Array | np.ndarray[Any, Any]
+
+MAX_ROWS = 2**31 - 1  # XLA indexes an axis with int32.
+_ALIGNMENT = 64  # The CPU backend adopts a buffer aligned like this instead of copying it again.
+
+
+def join_rows(verb: str, trees: Sequence[Element]) -> tuple[Element, list[int]]:
+    """Joins pytrees along axis 0 on the device, and says how many rows each brought."""
+    labels = [f"{verb}: segment {n}," for n in range(len(trees))] if trees[1:] else [f"{verb}:"]
+    columns, specs, lengths = [], [], []
+    for label, tree in zip(labels, trees, strict=True):
+        named, structure = jax.tree.flatten_with_path(tree)
+        arrays = {_name(path): _as_array(f"{label} {_name(path)}", leaf) for path, leaf in named}
+        lengths.append(_row_count(label, arrays))
+        specs.append(Spec(structure, tuple((x.shape[1:], _dtype(x)) for x in arrays.values())))
+        columns.append([(f"{label} {name}", array) for name, array in arrays.items()])
+    require_same(verb, "segment", specs)
+    require_row_count(verb, sum(lengths))
+    joined = [_join(pieces) for pieces in zip(*columns, strict=True)]
+    return jax.tree.unflatten(specs[0].structure, joined), lengths
+
+
+def require_row_count(verb: str, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(
+            f"{verb}: {rows:,} rows are more than the 2**31-1 that one device array can index. "
+            "Make several smaller datasets and concatenate them."
+        )
+
+
+def narrowed(culprit: str, value: Any) -> jax.Array:
+    """One array or scalar as a strongly typed JAX array, refused if its values would not fit."""
+    if isinstance(value, jax.Array):
+        return jnp.asarray(value, value.dtype)
+    array = np.asarray(value)
+    _require_numbers(culprit, array)
+    result = np.empty(array.shape, _dtype(array))
+    _copy_checked(culprit, array, result)
+    return jnp.asarray(result)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path) or "the array"
+
+
+def _dtype(array: AnyArray) -> Any:
+    if isinstance(array, jax.Array):
+        return array.dtype
+    return jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+
+
+def _as_array(culprit: str, leaf: Any) -> AnyArray:
+    if np.ma.is_masked(leaf):
+        raise ValueError(
+            f"{culprit} is a NumPy masked array, whose hidden values would be read as data. "
+            "Call its .filled(...) first."
+        )
+    array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    if array.ndim == 0:
+        raise ValueError(
+            f"{culprit} is {leaf!r:.60}, which has no axis of rows. Pass arrays; a Python list "
+            "counts as a pytree, so wrap a list of rows in np.asarray."
+        )
+    if isinstance(array, np.ndarray):
+        _require_numbers(culprit, array)
+    return array
+
+
+def _require_numbers(culprit: str, array: np.ndarray[Any, Any]) -> None:
+    dtype = array.dtype
+    numeric = dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
+    if not numeric or dtype.char in "gG":  # long doubles
+        raise TypeError(
+            f"{culprit} has dtype {dtype}, which JAX cannot hold. "
+            "Convert it to integers, floats or booleans, or leave it out."
+        )
+
+
+def _row_count(label: str, arrays: dict[str, AnyArray]) -> int:
+    if not arrays:
+        raise ValueError(f"{label} got no arrays. Pass an array or a pytree of arrays.")
+    (first, rows), *others = ((name, array.shape[0]) for name, array in arrays.items())
+    for name, count in others:
+        if count != rows:
+            raise ValueError(
+                f"{label} {name} has {count} rows but {first} has {rows}. "
+                "Trim or pad the arrays to one length along axis 0."
+            )
+    return int(rows)
+
+
+def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
+    arrays = [array for _, array in pieces]
+    first = arrays[0]
+    if len(arrays) == 1 and isinstance(first, jax.Array):
+        return narrowed(*pieces[0]) if first.weak_type else first
+    traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+    if traced or jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
+        return jnp.concatenate([narrowed(*piece) for piece in pieces])
+
+    # Always a buffer of our own: the device may alias it, and users overwrite theirs.
+    joined = _aligned_empty((sum(map(len, arrays)), *first.shape[1:]), _dtype(first))
+    start = 0
+    for culprit, array in pieces:
+        _copy_checked(culprit, np.asarray(array), joined[start : start + len(array)])
+        start += len(array)
+    placed: jax.Array = jax.device_put(joined)
+    return placed
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    nbytes = math.prod(shape) * dtype.itemsize
+    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    offset = -raw.ctypes.data % _ALIGNMENT
+    return raw[offset : offset + nbytes].view(dtype).reshape(shape)
+
+
+def _copy_checked(culprit: str, source: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) -> None:
+    def refuse(value: Any, remedy: str) -> ValueError:
+        return ValueError(
+            f"{culprit} holds {value}, which does not fit {target.dtype}. {remedy}, "
+            "or keep 64 bits with jax.config.update('jax_enable_x64', True)."
+        )
+
+    if source.size and source.dtype.kind in "iu" and target.itemsize < source.itemsize:
+        limits = np.iinfo(target.dtype)
+        for extreme in (int(source.min()), int(source.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise refuse(extreme, "Renumber the values or subtract an offset")
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            np.copyto(target, source, casting="unsafe")
+    except FloatingPointError:
+        finite = source[np.isfinite(source)]
+        raise refuse(finite[np.abs(finite).argmax()], "Rescale the values") from None

@@ -1,0 +1,88 @@
+"""Functions that make a dataset from arrays, or from other datasets."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxflow.data._arguments import whole_number
+from jaxflow.data._dataset import Dataset, operator_of
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import combine, sources
+from jaxflow.data.indexed.base import Operator
+
+
+def from_arrays(tree: Element) -> Dataset:
+    """The rows along axis 0 of an array, or of a pytree of arrays of one length.
+
+    NumPy arrays are copied to the device once. Unless x64 is on, 64-bit values are narrowed to
+    32 bits, and refused if one does not fit.
+
+    >>> ds = jf.data.from_arrays({"x": np.eye(3), "label": np.array([7, 8, 9])})
+    >>> ds
+    <Dataset: 3 x {'label': int32[], 'x': float32[3]}>
+    >>> int(ds[-1]["label"])
+    9
+    """
+    return Dataset(sources.arrays("from_arrays", [tree]))
+
+
+def from_segments(trees: Iterable[Element]) -> Dataset:
+    """The rows of many series, of any lengths. Windows never cross one, and `split` cuts each.
+
+    >>> ds = jf.data.from_segments([np.array([1, 2, 3]), np.array([10, 20])])
+    >>> [window.tolist() for window in ds.sliding_window(2)]
+    [[1, 2], [2, 3], [10, 20]]
+    """
+    return Dataset(sources.arrays("from_segments", _listed("from_segments", "series", trees)))
+
+
+def range(n: int) -> Dataset:
+    """The integers from 0 to `n - 1`, which take no memory.
+
+    >>> [int(x) for x in jf.data.range(3)]
+    [0, 1, 2]
+    """
+    return Dataset(sources.counter("range", whole_number("range", "n", n)))
+
+
+def zip(*datasets: Dataset) -> Dataset:
+    """Tuples of elements at the same position. Finite inputs must have one length.
+
+    >>> [int(x) for x in jf.data.zip(jf.data.range(5), jf.data.range(2).repeat())[3]]
+    [3, 1]
+    """
+    if len(datasets) == 1 and isinstance(datasets[0], list | tuple):
+        raise TypeError("zip: got one sequence. Pass the datasets themselves, as in zip(a, b).")
+    return Dataset(combine.zip_inputs(_operators("zip", datasets)))
+
+
+def concatenate(datasets: Iterable[Dataset]) -> Dataset:
+    """One dataset after another. Batches run across the seams; windows do not.
+
+    >>> jf.data.concatenate([jf.data.range(2), jf.data.range(3)]).batch(5)[0].tolist()
+    [0, 1, 0, 1, 2]
+    """
+    return Dataset(combine.concatenate(_operators("concatenate", datasets)))
+
+
+def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
+    """Interleaves endless datasets: in any prefix, each has its share to within two elements.
+
+    >>> zeros, ones = (jf.data.from_arrays(np.array([x])).repeat() for x in (0, 1))
+    >>> jf.data.mix([zeros, ones], [0.75, 0.25]).batch(8)[0].tolist()
+    [0, 1, 0, 0, 0, 1, 0, 0]
+    """
+    return Dataset(combine.mix(_operators("mix", datasets), weights))
+
+
+def _operators(verb: str, datasets: Iterable[Dataset]) -> list[Operator]:
+    return [operator_of(verb, dataset) for dataset in _listed(verb, "datasets", datasets)]
+
+
+def _listed(verb: str, noun: str, items: Iterable[Any]) -> list[Any]:
+    # These are iterable too, but not over what the caller meant.
+    mistaken = isinstance(items, Dataset | Mapping | str) or hasattr(items, "shape")
+    if mistaken or not isinstance(items, Iterable):
+        raise TypeError(f"{verb}: got a {type(items).__name__}. Pass a list of {noun}.")
+    if not (listed := list(items)):
+        raise ValueError(f"{verb}: got no {noun}. Pass at least one.")
+    return listed

@@ -1,0 +1,270 @@
+"""`Dataset`: chained verbs, as a thin front over a tree of operators."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+
+from jaxflow.data._arguments import (
+    MAX_COUNT,
+    Key,
+    flag,
+    integer_scalar,
+    key_words,
+    whole_number,
+)
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import batch, cache, combine, maps, order, reading, slicing, split, windows
+from jaxflow.data.indexed.base import Operator, pytree
+from jaxflow.data.indexed.iterator import Iterator
+from jaxflow.data.indexed.reading import State
+
+
+@pytree
+class Dataset:
+    """An immutable sequence of elements, each a pytree of arrays.
+
+    A dataset is itself a pytree, whose leaves are its source arrays and keys. Pass it into
+    compiled functions as an argument; one that is closed over may be compiled in as a constant.
+
+    >>> ds = jf.data.range(6).batch(2)
+    >>> first, state = jax.jit(lambda ds, state: ds.next(state))(ds, ds.init())
+    >>> first.tolist(), [rest.tolist() for rest in ds.iterate(state)]
+    ([0, 1], [[2, 3], [4, 5]])
+    """
+
+    _operator: Operator
+
+    # Reading
+
+    def init(self) -> State:
+        """The state before the first element."""
+        return reading.state_at(0)
+
+    def next(self, state: State) -> tuple[Element, State]:
+        """The element at `state`, and the state after it. Pure, so it runs under any transform.
+
+        Past the end, an eager call raises `OutOfRangeError`. Compiled code cannot raise: it gets
+        poison (NaN, the integer extreme, an all-false mask), and a state whose next eager use does.
+
+        >>> ds = jf.data.range(3)
+        >>> element, state = ds.next(ds.init())
+        >>> int(element), int(ds.next(state)[0])
+        (0, 1)
+        """
+        return reading.next_element(self._operator, state)
+
+    def done(self, state: State) -> jax.Array:
+        """A boolean scalar: whether nothing is left."""
+        return reading.is_done(self._operator.outline, state)
+
+    def iterate(self, state: State | None = None) -> Iterator:
+        """A Python iterator from `state`, or from the start; its `.state` is the position consumed.
+
+        >>> ds = jf.data.range(4)
+        >>> it = ds.iterate()
+        >>> int(next(it)), [int(x) for x in ds.iterate(it.state)]
+        (0, [1, 2, 3])
+        """
+        return Iterator(self._operator, self.init() if state is None else state)
+
+    def __iter__(self) -> Iterator:
+        return self.iterate()
+
+    def __len__(self) -> int:
+        if self._operator.outline.endless:
+            raise TypeError("An endless dataset has no len. Limit it with take(n) or repeat(n).")
+        return self._operator.size
+
+    def __bool__(self) -> bool:
+        return self._operator.size > 0
+
+    def __getitem__(self, index: int | jax.Array) -> Element:
+        """One element, at the same cost wherever it is. The index may be negative, or traced."""
+        if isinstance(index, slice):
+            raise TypeError(f"ds[i]: got {index}. For a range, use ds.take(stop).skip(start).")
+        if type(index) is not int:
+            index = integer_scalar("ds[i]", "the index", index, minimum=-MAX_COUNT)
+        return reading.element_at(self._operator, index)
+
+    @property
+    def element_spec(self) -> Element:
+        """An element's structure, with a `jax.ShapeDtypeStruct` for each array.
+
+        >>> jf.data.from_arrays(np.zeros((8, 3), np.float32)).batch(4).element_spec.shape
+        (4, 3)
+        """
+        return self._operator.outline.spec.tree()
+
+    def __repr__(self) -> str:
+        outline = self._operator.outline
+        return f"<Dataset: {'endless' if outline.endless else outline.size} x {outline.spec}>"
+
+    # Grouping
+
+    def sliding_window(
+        self, size: int, shift: int = 1, stride: int = 1, drop_remainder: bool = True
+    ) -> "Dataset":
+        """Windows of `size` elements, `stride` apart, that start every `shift` elements.
+
+        This is TensorFlow's SlidingWindowDataset, applied to each segment by itself. With
+        `drop_remainder=False` the short windows at the end are kept, and all are `Masked`.
+
+        >>> [window.tolist() for window in jf.data.range(7).sliding_window(3, shift=2)]
+        [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
+        """
+        verb = "sliding_window"
+        shape = windows.Shape(
+            whole_number(verb, "size", size, minimum=1),
+            whole_number(verb, "shift", shift, minimum=1),
+            whole_number(verb, "stride", stride, minimum=1),
+            padded=not flag(verb, "drop_remainder", drop_remainder),
+        )
+        return Dataset(windows.windows(verb, self._operator, shape))
+
+    def forecast_windows(self, context: int, horizon: int, shift: int = 1) -> "Dataset":
+        """`(past, future)` pairs: `context` elements, and the `horizon` that follow them.
+
+        Rows that `split` lent as look-back are never in a future.
+
+        >>> past, future = jf.data.range(10).forecast_windows(3, 2)[0]
+        >>> past.tolist(), future.tolist()
+        ([0, 1, 2], [3, 4])
+        """
+        verb = "forecast_windows"
+        context = whole_number(verb, "context", context, minimum=1)
+        size = context + whole_number(verb, "horizon", horizon, minimum=1)
+        shape = windows.Shape(size, whole_number(verb, "shift", shift, minimum=1), context=context)
+        return Dataset(windows.windows(verb, self._operator, shape))
+
+    def batch(self, size: int, drop_remainder: bool | None = None) -> "Dataset":
+        """Groups neighbours along a new leading axis.
+
+        If `size` does not divide the length you must choose: `drop_remainder=True` drops the
+        short last batch, and `False` pads it and makes every batch `Masked`.
+
+        >>> jf.data.range(6).batch(2)[1].tolist()
+        [2, 3]
+        """
+        size = whole_number("batch", "size", size, minimum=1)
+        if drop_remainder is not None:
+            drop_remainder = flag("batch", "drop_remainder", drop_remainder)
+        return Dataset(batch.batch(self._operator, size, drop_remainder))
+
+    # Order
+
+    def shuffle(self, key: Key) -> "Dataset":
+        """A pseudorandom permutation of all elements, new in each epoch of a later `repeat`.
+
+        `key` is a JAX key or a seed in [0, 2**32). There is no buffer and no table.
+
+        >>> sorted(int(x) for x in jf.data.range(5).shuffle(0))
+        [0, 1, 2, 3, 4]
+        """
+        return Dataset(order.shuffle(self._operator, key_words("shuffle", key)))
+
+    def repeat(self, count: int | None = None) -> "Dataset":
+        """`count` epochs, or endlessly many. Batches run across the seams; windows do not.
+
+        >>> jf.data.range(3).repeat().batch(4)[1].tolist()
+        [1, 2, 0, 1]
+        """
+        if count is not None:
+            count = whole_number("repeat", "count (None for endless)", count)
+        return Dataset(order.repeat(self._operator, count))
+
+    def epoch(self, n: int | jax.Array) -> "Dataset":
+        """Pass `n` of `repeat()`, alone. `n` may be traced, and a new one never recompiles.
+
+        >>> ds = jf.data.range(100).shuffle(0)
+        >>> int(ds.epoch(2)[7]) == int(ds.repeat()[207])
+        True
+        """
+        return Dataset(order.epoch(self._operator, integer_scalar("epoch", "n", n)))
+
+    # Computing
+
+    def map(self, f: Callable[[Element], Element]) -> "Dataset":
+        """Applies a pure JAX function to each element, which it receives as one argument.
+
+        >>> float(jf.data.range(4).map(lambda x: x / 2)[3])
+        1.5
+        """
+        return Dataset(maps.map_elements(self._operator, f))
+
+    def random_map(self, f: Callable[[Element, jax.Array], Element], key: Key) -> "Dataset":
+        """Applies `f(element, key)`, with a key of its own for each element and epoch.
+
+        >>> noisy = jf.data.range(4).random_map(lambda x, key: x + jax.random.uniform(key), 0)
+        >>> bool(noisy[3] == noisy.batch(2)[1][1]), bool(noisy[3] == noisy.epoch(1)[3])
+        (True, False)
+        """
+        return Dataset(maps.random_map(self._operator, f, key_words("random_map", key)))
+
+    def enumerate(self) -> "Dataset":
+        """`(position, element)` pairs.
+
+        >>> [int(x) for x in jf.data.range(9).skip(5).enumerate()[1]]
+        [1, 6]
+        """
+        return Dataset(combine.enumerate_elements(self._operator))
+
+    def cache(self) -> "Dataset":
+        """Computes all elements now and keeps them on the device, so earlier maps run once.
+
+        >>> jf.data.range(4).map(jnp.square).cache().batch(4)[0].tolist()
+        [0, 1, 4, 9]
+        """
+        return Dataset(cache.cache(self._operator))
+
+    # Selecting
+
+    def take(self, n: int) -> "Dataset":
+        """The first `n` elements, or all if there are fewer.
+
+        >>> len(jf.data.range(3).repeat().take(10))
+        10
+        """
+        return Dataset(slicing.take(self._operator, whole_number("take", "n", n)))
+
+    def skip(self, n: int) -> "Dataset":
+        """All but the first `n` elements. Skipping costs nothing.
+
+        >>> int(jf.data.range(10).repeat().skip(2**40)[0])
+        6
+        """
+        return Dataset(slicing.skip(self._operator, whole_number("skip", "n", n)))
+
+    def shard(self, num_shards: int, index: int) -> "Dataset":
+        """Every `num_shards`-th element, from `index`. Shards may differ in length by one.
+
+        >>> [int(x) for x in jf.data.range(8).shard(3, 1)]
+        [1, 4, 7]
+        """
+        num_shards = whole_number("shard", "num_shards", num_shards, minimum=1)
+        index = whole_number("shard", "index", index)
+        return Dataset(slicing.shard(self._operator, num_shards, index))
+
+    def split(
+        self, parts: Sequence[float], key: Key | None = None, context: int = 0
+    ) -> tuple["Dataset", ...]:
+        """Divides the dataset by fractions or counts that cover it. Membership never changes.
+
+        Each segment is cut in order or, with `key`, all elements are dealt out at random.
+        `context` lends each later part that many earlier rows, as look-back for its first windows.
+
+        >>> train, test = jf.data.range(10).split([0.8, 0.2], context=3)
+        >>> [(past.tolist(), int(future[0])) for past, future in test.forecast_windows(3, 1)]
+        [([5, 6, 7], 8), ([6, 7, 8], 9)]
+        """
+        words = None if key is None else key_words("split", key)
+        context = whole_number("split", "context", context)
+        return tuple(Dataset(part) for part in split.split(self._operator, parts, words, context))
+
+
+def operator_of(verb: str, dataset: object) -> Operator:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"{verb}: got a {type(dataset).__name__} where a Dataset belongs. "
+            "Make one from arrays with jaxflow.data.from_arrays."
+        )
+    return dataset._operator

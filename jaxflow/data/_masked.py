@@ -1,0 +1,116 @@
+"""Padding, and the masks that tell it from real entries."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data._spec import Element
+
+
+class Masked(NamedTuple):
+    """Zero-padded values, and a boolean mask over their leading axes that marks the real ones.
+
+    >>> value, mask = jf.data.range(5).batch(3, drop_remainder=False)[1]
+    >>> value.tolist(), mask.tolist()
+    ([3, 4, 0], [True, True, False])
+    """
+
+    value: Any
+    mask: Any
+
+
+def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None) -> Element:
+    """The mean of each array's real entries, or 0 if none is real.
+
+    Takes a `Masked`, or values and a mask over their leading axes. Padding is selected away, so
+    a NaN computed from it does no harm. With `axis_name`, the mean spans that mapped axis too.
+
+    >>> last = jf.data.range(5).batch(3, drop_remainder=False)[1]
+    >>> float(jf.data.masked_mean(last))
+    3.5
+    >>> float(jf.data.masked_mean(jnp.log(last.value) * 0 + 2, last.mask))
+    2.0
+    """
+    if isinstance(value, Masked) == (mask is not None):
+        raise TypeError("masked_mean: pass either a Masked, or values and a mask.")
+    if mask is None:
+        value, mask = value
+    mask = jnp.asarray(mask)
+    if mask.dtype != bool:
+        raise TypeError(f"masked_mean: the mask has dtype {mask.dtype}. Pass a boolean mask.")
+
+    def mean(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        if leaf.shape[: mask.ndim] != mask.shape:
+            raise ValueError(
+                f"masked_mean: a mask of shape {mask.shape} does not cover the leading axes of "
+                f"values of shape {leaf.shape}. Keep the masked axes in front, unreduced."
+            )
+        # Sums of integers would wrap, and of half-precision floats overflow or stall.
+        inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
+        dtype = np.promote_types(leaf.dtype, np.float32) if inexact else jnp.result_type(float)
+        total = select(mask, leaf, _constant(leaf, 0)).astype(dtype).sum()
+        count = mask.sum(dtype=total.real.dtype) * math.prod(leaf.shape[mask.ndim :])
+        if axis_name is not None:
+            total, count = jax.lax.psum((total, count), axis_name)
+        return total / jnp.maximum(count, 1).astype(dtype)
+
+    return jax.tree.map(mean, value)
+
+
+def select(choice: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
+    """`jnp.where`, with `choice` lined up against the leading axes."""
+    trailing = tuple(range(choice.ndim, if_true.ndim))
+    return jnp.where(jnp.expand_dims(choice, trailing), if_true, if_false)
+
+
+def pad(element: Element, mask: jax.Array) -> Element:
+    """Zeroes what `mask` excludes, and leaves every array under exactly one mask."""
+    return _cover(jax.tree.map(lambda x: select(mask, x, _constant(x, 0)), element), mask)
+
+
+def poison_unless(real: jax.Array, element: Element) -> Element:
+    """The element if `real`, and otherwise values that nobody mistakes for data."""
+
+    def poison(part: Any) -> Any:
+        if _is_masked(part):
+            return Masked(poison_unless(real, part.value), jnp.logical_and(part.mask, real))
+        return select(real, part, _constant(part, _poison_value(part.dtype)))
+
+    return jax.tree.map(poison, element, is_leaf=_is_masked)
+
+
+def _is_masked(part: Any) -> bool:
+    return isinstance(part, Masked)
+
+
+def _cover(part: Element, mask: jax.Array) -> Element:
+    # Zeroing has already made inner masks false on the padding, so they are the combined ones.
+    pieces = jax.tree.leaves(part, is_leaf=_is_masked)
+    if _is_masked(part) or not pieces:
+        return part
+    if not any(map(_is_masked, pieces)):
+        return Masked(part, mask)
+    return jax.tree.map(lambda child: _cover(child, mask), part, is_leaf=lambda x: x is not part)
+
+
+def _poison_value(dtype: Any) -> Any:
+    """What `jnp.take` fills with."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.nan
+    if jnp.issubdtype(dtype, jnp.signedinteger):
+        return jnp.iinfo(dtype).min
+    if jnp.issubdtype(dtype, jnp.unsignedinteger):
+        return jnp.iinfo(dtype).max
+    return True if dtype == np.bool_ else 2**32 - 1
+
+
+def _constant(like: jax.Array, value: Any) -> jax.Array:
+    if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jnp.asarray(np.array(value, like.dtype))
+    words = np.full(jax.random.key_data(like).shape[like.ndim :], value, np.uint32)
+    return jax.random.wrap_key_data(jnp.asarray(words), impl=jax.random.key_impl(like))

@@ -1,0 +1,1 @@
+"""Operators with a length and random access. They know nothing of `Dataset`."""

@@ -1,0 +1,197 @@
+"""The protocol that every indexed operator follows.
+
+Fetching has two phases. `locate` is index arithmetic alone: it turns positions into a *plan*, a
+pytree of small arrays, and touches neither rows nor users' functions. `assemble` carries a plan
+out: sources read their rows, and the operators above compute on them. Both work on any number
+of leading axes at once, so a batch, or a thousand batches, costs one call of each.
+"""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.data._arguments import MAX_COUNT
+from jaxflow.data._spec import Element, Spec
+from jaxflow.data.indexed.segments import BoundariesLost, BoundariesUnknown, Segments
+from jaxflow.data.indexed.wide import u64
+
+MAX_DEPTH = 200
+MAX_OPERATORS = 4096
+
+Plan = Any
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Marks a field as part of the pytree's structure rather than a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+class History(enum.Flag):
+    """What happened upstream that makes some later verb ambiguous or leaky."""
+
+    NONE = 0
+    SHUFFLED = enum.auto()
+    REPEATED = enum.auto()
+    OVERLAPS = enum.auto()  # windows share rows
+    VARIES = enum.auto()  # another epoch gives other elements, or another order
+    RESHUFFLES = enum.auto()  # ... because of a shuffle that no endless repeat has absorbed
+    CUTS_SHUFFLE = enum.auto()  # take or skip chose from such a shuffle
+
+
+class Outline(NamedTuple):
+    """All that is known of an operator's output without reading it.
+
+    Endless data has a `size` too: how far its positions can be counted exactly. Treating that as
+    a length lets every operator derive it, and none can wrap around.
+    """
+
+    size: int
+    spec: Spec
+    endless: bool = False
+    history: History = History.NONE
+    depth: int = 1
+    operators: int = 1
+
+
+def derive(
+    verb: str,
+    inputs: Sequence["Operator"],
+    *,
+    size: int | None = None,
+    spec: Spec | None = None,
+    endless: bool | None = None,
+    gains: History = History.NONE,
+    loses: History = History.NONE,
+) -> Outline:
+    """The outline of an operator over `inputs`; what is not given is as in the first."""
+    first = inputs[0].outline
+    size = first.size if size is None else size
+    endless = first.endless if endless is None else endless
+    if size > MAX_COUNT and not endless:
+        raise ValueError(
+            f"{verb}: the result would have {size:,} elements, and the limit is 2**63-1. "
+            "For data that never runs out, use repeat() with no count."
+        )
+    if endless and size <= 0:
+        raise ValueError(
+            f"{verb}: this reaches past element {first.size:,}, which is as far as this endless "
+            f"dataset can count. {ENDLESS_REMEDY}"
+        )
+    depth = 1 + max(x.outline.depth for x in inputs)
+    operators = 1 + sum(x.outline.operators for x in inputs)
+    if depth > MAX_DEPTH or operators > MAX_OPERATORS:
+        raise ValueError(
+            f"{verb}: the pipeline would have {operators} operators, {depth} deep; the limits are "
+            f"{MAX_OPERATORS} and {MAX_DEPTH}. Merge maps into one function, and give many series "
+            "to from_segments in one list."
+        )
+    history = gains
+    for operator in inputs:
+        history |= operator.outline.history & ~loses
+    spec = first.spec if spec is None else spec
+    return Outline(min(size, MAX_COUNT), spec, endless, history, depth, operators)
+
+
+ENDLESS_REMEDY = (
+    "Positions stop at 2**63-1, and the int32 counter of enumerate at 2**31: "
+    "enumerate later in the pipeline, or turn on jax_enable_x64."
+)
+
+
+class Request(NamedTuple):
+    """Which elements to fetch, and in which epoch; both are uint64 arrays of one shape.
+
+    With `run`, each index stands for that many elements, `stride` apart, along a new last axis.
+    Operators that keep neighbours together pass a run on whole, so that the source can read it
+    as one slice. `in_one_segment` promises that no run crosses a boundary.
+    """
+
+    index: jax.Array
+    epoch: jax.Array
+    run: int | None = None
+    stride: int = 1
+    in_one_segment: bool = False
+
+    def each(self) -> "Request":
+        """The same request with an index for every element."""
+        if self.run is None:
+            return self
+        steps = jax.lax.broadcasted_iota(jnp.uint64, (*self.index.shape, self.run), self.index.ndim)
+        index = self.index[..., None] + steps * u64(self.stride)
+        return Request(index, jnp.broadcast_to(self.epoch[..., None], index.shape))
+
+    def unbroken(self) -> "Request":
+        """The same request with no run that could cross a boundary."""
+        return self if self.in_one_segment else self.each()
+
+    def at(self, index: jax.Array) -> "Request":
+        return self._replace(index=index)
+
+
+@pytree
+class Operator(abc.ABC):
+    outline: Outline = static()
+
+    @property
+    def size(self) -> int:
+        return self.outline.size
+
+    @abc.abstractmethod
+    def locate(self, request: Request) -> Plan:
+        """Plans a fetch. Runs under `wide.arithmetic`, and never on an empty operator."""
+
+    @abc.abstractmethod
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        """The planned elements, stacked along `axes` leading axes (a run counts as one)."""
+
+    @abc.abstractmethod
+    def segments(self) -> Segments:
+        """The boundaries that windows must respect; raises `BoundariesUnknown` without them."""
+
+
+@pytree
+class Unary(Operator):
+    """An operator with one input, which by default it passes through."""
+
+    upstream: Operator
+
+    def locate(self, request: Request) -> Plan:
+        return self.upstream.locate(request)
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        return self.upstream.assemble(plan, axes)
+
+    def segments(self) -> Segments:
+        return self.upstream.segments()
+
+    def segments_lost_by(self, verb: str) -> Segments:
+        """`segments` for an operator that reorders or regroups its input."""
+        if not self.upstream.segments().is_plain:
+            raise lost_by(verb)
+        return Segments.of([self.size])
+
+
+def lost_by(verb: str) -> BoundariesLost:
+    return BoundariesLost(
+        f"{verb} has lost the segment boundaries or look-back rows of its input, so neighbouring "
+        f"elements may come from different series. Move this step before {verb}."
+    )
+
+
+def segments_for(verb: str, operator: Operator) -> Segments:
+    """The operator's segments, with the verb that needs them named in any error."""
+    try:
+        return operator.segments() if operator.size else Segments.of([0])
+    except BoundariesUnknown as error:
+        raise type(error)(f"{verb}: {error}") from None

@@ -1,0 +1,54 @@
+"""Batches of neighbours, across segment boundaries."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.data._masked import pad
+from jaxflow.data._spec import Element, Spec
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, derive, pytree, static
+from jaxflow.data.indexed.segments import Segments
+from jaxflow.data.indexed.wide import u64
+
+
+@pytree
+class Batch(Unary):
+    batch_size: int = static()
+    padded: bool = static()
+
+    def locate(self, request: Request) -> Plan:
+        request = request.each()
+        members = Request(request.index * u64(self.batch_size), request.epoch, self.batch_size)
+        if not self.padded:
+            return self.upstream.locate(members), None
+        members, last = members.each(), u64(self.upstream.size - 1)
+        real = members.index <= last
+        return self.upstream.locate(members.at(jnp.minimum(members.index, last))), real
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        members, mask = plan
+        batch = self.upstream.assemble(members, axes + 1)
+        return batch if mask is None else pad(batch, mask)
+
+    def segments(self) -> Segments:
+        return self.segments_lost_by("batch")
+
+
+def stacked_spec(element: Spec, count: int, padded: bool) -> Spec:
+    stack = element.tree(count)
+    if padded:
+        stack = jax.eval_shape(pad, stack, jax.ShapeDtypeStruct((count,), bool))
+    return Spec.of(stack)
+
+
+def batch(upstream: Operator, size: int, drop_remainder: bool | None) -> Operator:
+    full, rest = divmod(upstream.size, size)
+    has_tail = rest > 0 and not upstream.outline.endless
+    if has_tail and drop_remainder is None:
+        raise ValueError(
+            f"batch: {upstream.size:,} elements in batches of {size} leave {rest} over. Pass "
+            "drop_remainder=True to drop them, or drop_remainder=False to pad and mask them."
+        )
+    padded = drop_remainder is False
+    spec = stacked_spec(upstream.outline.spec, size, padded)
+    outline = derive("batch", [upstream], size=full + (padded and has_tail), spec=spec)
+    return Batch(outline, upstream, size, padded)

@@ -1,0 +1,69 @@
+"""Plans many consecutive elements at once, and says how many are affordable."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+from jaxflow.data._spec import Spec
+from jaxflow.data.indexed import wide
+from jaxflow.data.indexed.base import Operator, Plan, Request
+from jaxflow.data.indexed.wide import u64
+
+_WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
+
+
+def plan_from(operator: Operator, position: jax.Array, count: int | None = None) -> Plan:
+    """The plan of the element at `position`, or of `count` from there along a new first axis.
+
+    Past the end the last element stands in, so every plan is safe to assemble.
+    """
+    with wide.arithmetic():
+        index = wide.unpack(position)
+        if count is not None:
+            index += jnp.arange(count, dtype=jnp.uint64)
+        index = jnp.minimum(index, u64(operator.size - 1))
+        return operator.locate(Request(index, jnp.zeros_like(index)))
+
+
+def plan_bytes(operator: Operator) -> int:
+    return Spec.of(jax.eval_shape(plan_from, operator, _WORDS)).nbytes
+
+
+class Cost(NamedTuple):
+    """What assembling one element takes."""
+
+    operations: int
+    nbytes: int  # the element itself, or the largest array on the way to it
+
+
+def cost(operator: Operator) -> Cost:
+    plan = jax.eval_shape(plan_from, operator, _WORDS)
+    pending = [jax.make_jaxpr(lambda x, plan: x.assemble(plan, 0))(operator, plan).jaxpr]
+    operations, nbytes = 0, operator.outline.spec.nbytes
+    while pending:
+        for equation in pending.pop().eqns:
+            operations += 1
+            nbytes = max([nbytes, *(_nbytes(result.aval) for result in equation.outvars)])
+            pending.extend(jaxprs_in_params(equation.params))
+    return Cost(operations, nbytes)
+
+
+def _nbytes(aval: Any) -> int:
+    return math.prod(aval.shape) * int(aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
+
+
+def affordable(budget: int, each: int, at_most: int) -> int:
+    return max(min(budget // max(each, 1), at_most), 1)
+
+
+def nth(plans: Plan, number: int | jax.Array) -> Plan:
+    """One plan out of a block."""
+    return jax.tree.map(
+        lambda x: jax.lax.dynamic_index_in_dim(
+            x, number, keepdims=False, allow_negative_indices=False
+        ),
+        plans,
+    )

@@ -1,0 +1,91 @@
+"""Keyed pseudorandomness made of integer arithmetic alone, which no JAX setting can change.
+
+Every constant and step here decides the order of users' data, and so is part of the stored format.
+"""
+
+import enum
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data.indexed import wide
+from jaxflow.data.indexed.wide import u64
+
+GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio; odd, so multiplying loses nothing
+u32 = np.uint32
+
+
+class Purpose(enum.IntEnum):
+    """Keeps verbs that are given the same key independent of each other."""
+
+    SHUFFLE = 1
+    SPLIT = 2
+    RANDOM_MAP = 3
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    """The SplitMix64 finaliser: a bijection on uint64 in which each bit affects every other."""
+    x = (x ^ (x >> u64(30))) * u64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> u64(27))) * u64(0x94D049BB133111EB)
+    return x ^ (x >> u64(31))
+
+
+def secret(key: jax.Array, purpose: Purpose, epoch: jax.Array) -> jax.Array:
+    """64 bits per epoch. The key is scrambled first, so seed + 1 is unrelated to epoch + 1."""
+    state = jnp.asarray(u64(purpose * GOLDEN % 2**64))
+    for words in jnp.unstack(key.reshape(-1, 2)):
+        state = _scramble(state ^ wide.unpack(words))
+    return _scramble(state + epoch * u64(GOLDEN))
+
+
+def element_key(secret: jax.Array, index: jax.Array) -> jax.Array:
+    """Key data `[..., 2]` that differs for every index under one secret."""
+    return wide.pack(_scramble(_scramble(secret + index * u64(GOLDEN)) ^ secret))
+
+
+def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
+    """Where a pseudorandom permutation of `range(size)` sends each index.
+
+    The indices fill a near-square grid, whose last row may be short. Rounds alternately rotate
+    every row and every column within its own length, by a keyed hash of its number. Each round
+    is a bijection on exactly `size` cells, so there is no table and no retry loop.
+    """
+    if size == 1:
+        return index
+    # Rotating an odd number of cells is an even permutation; an even width reaches the odd ones.
+    width = (math.isqrt(size - 1) + 2) // 2 * 2
+    height = -(-size // width)
+    last_width = size - (height - 1) * width
+    high, low = (secret >> u64(32)).astype(u32), secret.astype(u32)
+
+    def rotate(cell: jax.Array, line: jax.Array, length: jax.Array, salt: jax.Array) -> jax.Array:
+        x = (line ^ (low + salt)) * u32(0x21F0AAAD)
+        x = ((x ^ (x >> u32(16))) + (high ^ salt)) * u32(0x735A2D97)
+        x = (x ^ (x >> u32(15))) * u32(0x846CA68B)
+        turn = (x.astype(u64) * length.astype(u64) >> u64(32)).astype(u32)
+        return jnp.where(cell >= turn, cell - turn, cell + (length - turn))
+
+    def two_rounds(cell: tuple[jax.Array, jax.Array], salts: jax.Array) -> tuple[Cell, None]:
+        row, column = cell
+        row_length = jnp.where(row == u32(height - 1), u32(last_width), u32(width))
+        column = rotate(column, row, row_length, salts[0])
+        column_length = jnp.where(column < u32(last_width), u32(height), u32(height - 1))
+        return (rotate(row, column, column_length, salts[1]), column), None
+
+    row, column = (part.astype(u32) for part in wide.divide(index, width, below=size))
+    salts = (np.arange(1, _rounds(size) + 1) * (GOLDEN >> 32)).astype(u32).reshape(-1, 2)
+    cell = row, column
+    for pair in salts:
+        cell, _ = two_rounds(cell, pair)
+    row, column = cell
+    return row.astype(u64) * u64(width) + column.astype(u64)
+
+
+Cell = tuple[jax.Array, jax.Array]
+
+
+def _rounds(size: int) -> int:
+    """Two cells stay related through a round with chance 1/sqrt(size): small grids need more."""
+    return 2 * max(4, 2 + -(-24 // (size - 1).bit_length()))

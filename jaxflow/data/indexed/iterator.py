@@ -1,0 +1,81 @@
+"""Python iteration, with many elements fetched by each compiled call."""
+
+from collections import deque
+from typing import Self
+
+import jax
+
+from jaxflow._tracing import is_tracing
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import blocks, reading, wide
+from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.reading import State
+
+_BLOCK_BYTES = 8 * 2**20
+# A block is unrolled, so that no element is copied out of a stack; these bound its compile time.
+_BLOCK_OPERATIONS = 256
+_MAX_BLOCK = 32
+
+
+class Iterator:
+    """A Python iterator over a dataset, from `iter(ds)` or `ds.iterate(state)`.
+
+    It reads up to two blocks ahead, each at most 8 MiB or one element, and starts no thread.
+    """
+
+    def __init__(self, operator: Operator, state: State) -> None:
+        _refuse_in_trace()
+        self._operator = operator
+        self._start = self._consumed = reading.consumed("iterate", operator.outline, state)
+        self._ready: deque[Element] = deque()
+        self._block_size = 0
+
+    @property
+    def state(self) -> State:
+        """The position after the last element handed out, however far reading has run ahead."""
+        return reading.state_at(self._consumed)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Element:
+        _refuse_in_trace()
+        if len(self._ready) <= self._block_size:
+            self._read_ahead()
+        self._consumed += 1
+        return self._ready.popleft()
+
+    def _read_ahead(self) -> None:
+        operator = self._operator
+        position = self._consumed + len(self._ready)
+        if position == operator.size:
+            if self._ready:
+                return
+            if operator.outline.endless:
+                raise reading.past_the_end("iterate", operator.outline)
+            raise StopIteration
+        if position == self._start:
+            # One element compiles and computes much sooner than a block, and may be all we need.
+            self._ready.append(reading.fetch(operator, reading.state_at(position))[0])
+        else:
+            block = _fetch_block(operator, jax.device_put(wide.words_of(position)))
+            self._ready.extend(block[: operator.size - position])
+            self._block_size = len(block)
+
+
+@jax.jit
+def _fetch_block(operator: Operator, position: jax.Array) -> list[Element]:
+    cost = blocks.cost(operator)
+    count = blocks.affordable(_BLOCK_OPERATIONS, cost.operations, min(operator.size, _MAX_BLOCK))
+    count = blocks.affordable(_BLOCK_BYTES, max(cost.nbytes, blocks.plan_bytes(operator)), count)
+    plans = blocks.plan_from(operator, position, count)
+    return [operator.assemble(blocks.nth(plans, number), 0) for number in range(count)]
+
+
+def _refuse_in_trace() -> None:
+    if is_tracing():
+        raise TypeError(
+            "A dataset cannot be iterated from Python inside jit, scan, vmap or grad: the body is "
+            "traced once, and would see the same batch forever. Carry a state and call "
+            "ds.next(state), or use jaxflow.control.fold."
+        )

@@ -1,0 +1,58 @@
+"""One compiled loop over many elements."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import blocks, wide
+from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.reading import State
+from jaxflow.data.indexed.wide import u64
+
+Carry = TypeVar("Carry")
+
+# Enough steps to make planning vectorise, and few enough that their plans stay in cache.
+_PLAN_BYTES = 2**16
+_MAX_BLOCK = 256
+
+
+def fold_elements(
+    step: Callable[[Carry, Element], Carry],
+    carry: Carry,
+    operator: Operator,
+    state: State,
+    steps: jax.Array,
+) -> tuple[Carry, State]:
+    """Folds at most `steps` (two words) elements. `step` is traced once, whatever the counts."""
+    if not operator.size:
+        return carry, state
+    with wide.arithmetic():
+        start, wanted = wide.unpack(state.position), wide.unpack(steps)
+        left = u64(operator.size) - jnp.minimum(start, u64(operator.size))
+        stop = wide.pack(start + jnp.where(state.overrun, u64(0), jnp.minimum(wanted, left)))
+        overrun = state.overrun | ((wanted > left) & operator.outline.endless)
+    count = blocks.affordable(
+        _PLAN_BYTES, blocks.plan_bytes(operator), min(operator.size, _MAX_BLOCK)
+    )
+
+    def run_block(loop: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+        remaining, carry = loop
+        with wide.arithmetic():
+            left = wide.unpack(remaining)
+            position = wide.pack(wide.unpack(stop) - left)
+            taken = jnp.minimum(left, u64(count))
+            remaining, trips = wide.pack(left - taken), taken.astype(jnp.int32)
+        plans = blocks.plan_from(operator, position, count)
+
+        def run_step(number: jax.Array, carry: Carry) -> Carry:
+            return step(carry, operator.assemble(blocks.nth(plans, number), 0))
+
+        return remaining, jax.lax.fori_loop(jnp.zeros_like(trips), trips, run_step, carry)
+
+    with wide.arithmetic():
+        total = wide.pack(wide.unpack(stop) - start)
+    _, carry = jax.lax.while_loop(lambda loop: loop[0].any(), run_block, (total, carry))
+    return carry, State(stop, overrun)

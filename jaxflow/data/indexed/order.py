@@ -1,0 +1,104 @@
+"""Shuffling, and the epochs that renew it."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.data._arguments import MAX_COUNT
+from jaxflow.data.indexed import hashing, wide
+from jaxflow.data.indexed.base import (
+    History,
+    Operator,
+    Plan,
+    Request,
+    Unary,
+    derive,
+    pytree,
+    static,
+)
+from jaxflow.data.indexed.segments import Segments
+from jaxflow.data.indexed.wide import u64
+
+
+@pytree
+class Shuffle(Unary):
+    key: jax.Array
+
+    def locate(self, request: Request) -> Plan:
+        request = request.each()
+        secret = hashing.secret(self.key, hashing.Purpose.SHUFFLE, request.epoch)
+        return self.upstream.locate(request.at(hashing.permute(secret, request.index, self.size)))
+
+    def segments(self) -> Segments:
+        return self.segments_lost_by("shuffle")
+
+
+@pytree
+class Repeat(Unary):
+    count: int | None = static()
+
+    def locate(self, request: Request) -> Plan:
+        request = request.unbroken()
+        passes, index = wide.divide(request.index, self.upstream.size, below=self.size)
+        # Numbering passes like digits makes repeat(a).repeat(b) the same as repeat(a * b).
+        base = hashing.GOLDEN if self.count is None else self.count
+        epoch = request.epoch * u64(base) + passes
+        return self.upstream.locate(request._replace(index=index, epoch=epoch))
+
+    def segments(self) -> Segments:
+        return self.upstream.segments().repeat(self.size)
+
+
+@pytree
+class Epoch(Unary):
+    number: jax.Array
+
+    def locate(self, request: Request) -> Plan:
+        epoch = jnp.broadcast_to(wide.unpack(self.number), request.index.shape)
+        return self.upstream.locate(request._replace(epoch=epoch))
+
+
+def shuffle(upstream: Operator, key: jax.Array) -> Operator:
+    if upstream.outline.endless:
+        raise ValueError(
+            "shuffle: endless data has no permutation. Shuffle first, as in "
+            "ds.shuffle(key).repeat(), which gives a new order in every epoch."
+        )
+    gains = History.SHUFFLED | History.VARIES | History.RESHUFFLES
+    return Shuffle(derive("shuffle", [upstream], gains=gains), upstream, key)
+
+
+def repeat(upstream: Operator, count: int | None) -> Operator:
+    _require_fixed_members("repeat", upstream)
+    if upstream.outline.endless and count != 0:
+        return upstream
+    endless = count is None and upstream.size > 0
+    outline = derive(
+        "repeat",
+        [upstream],
+        size=MAX_COUNT if endless else upstream.size * (count or 0),
+        endless=endless,
+        gains=History.REPEATED,
+        loses=History.RESHUFFLES if count is None else History.NONE,
+    )
+    return Repeat(outline, upstream, count)
+
+
+def epoch(upstream: Operator, number: int | jax.Array) -> Operator:
+    if History.REPEATED in upstream.outline.history:
+        raise ValueError(
+            "epoch: this dataset already repeats, so it is unclear which pass is meant. "
+            "Call epoch(n) in place of repeat, as in ds.shuffle(key).epoch(n)."
+        )
+    _require_fixed_members("epoch", upstream)
+    outline = derive("epoch", [upstream], loses=History.VARIES | History.RESHUFFLES)
+    return Epoch(outline, upstream, jax.device_put(wide.words_of(number)))
+
+
+def _require_fixed_members(verb: str, upstream: Operator) -> None:
+    if History.CUTS_SHUFFLE in upstream.outline.history:
+        raise ValueError(
+            f"{verb}: take or skip after shuffle would select other rows in every epoch, so "
+            "held-out rows would leak. For a fixed random subset use "
+            "ds.split([n, len(ds) - n], key=key) and shuffle the part; to limit the number of "
+            f"steps, put take or skip after {verb}."
+        )

@@ -1,0 +1,121 @@
+"""The state of an indexed dataset, and the pure functions that advance it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow._tracing import is_tracing
+from jaxflow.data._masked import poison_unless
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import blocks, wide
+from jaxflow.data.indexed.base import ENDLESS_REMEDY, Operator, Outline
+from jaxflow.data.indexed.wide import u64
+from jaxflow.errors import OutOfRangeError
+
+
+class State(NamedTuple):
+    """A position in a dataset: nine bytes, and no data. Get one from `Dataset.init`."""
+
+    position: jax.Array
+    """How many elements have been consumed, as high and low uint32 words."""
+    overrun: jax.Array
+    """Whether compiled code asked for an element past the end."""
+
+
+def state_at(position: int | jax.Array) -> State:
+    state: State = jax.device_put(State(wide.words_of(position), np.False_))  # type: ignore[arg-type]
+    return state
+
+
+def require_state(verb: str, state: Any) -> None:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"{verb}: state is a {type(state).__name__}. Pass what init() returned, or the second "
+            "result of next or fold."
+        )
+    if np.shape(state.position) != (2,) or state.position.dtype != np.uint32:
+        raise ValueError(
+            f"{verb}: the state's position is {jax.typeof(state.position)}, where uint32[2] was "
+            "expected. Use a batch of states only under vmap or pmap."
+        )
+
+
+def consumed(verb: str, outline: Outline, state: State) -> int:
+    """The position of a concrete state, which must not have run past the end."""
+    require_state(verb, state)
+    position = wide.int_of(state.position)
+    if np.asarray(state.overrun):
+        raise OutOfRangeError(
+            f"{verb}: compiled code read past the end of this dataset with this state, and got "
+            f"poison (NaN or extreme integers) instead of data. {_extent(outline)}"
+        )
+    if position > outline.size:
+        raise OutOfRangeError(
+            f"{verb}: the state is at element {position:,}, but this dataset has "
+            f"{outline.size:,}. Use a state with the dataset that it came from."
+        )
+    return position
+
+
+def past_the_end(verb: str, outline: Outline) -> OutOfRangeError:
+    return OutOfRangeError(f"{verb}: no element is left. {_extent(outline)}")
+
+
+def _extent(outline: Outline) -> str:
+    if outline.endless:
+        return f"This endless dataset can count {outline.size:,} elements. {ENDLESS_REMEDY}"
+    return f"It has {outline.size:,} elements: stop when done(state), or use repeat()."
+
+
+def next_element(operator: Operator, state: State) -> tuple[Element, State]:
+    if is_tracing():
+        require_state("next", state)
+    elif consumed("next", operator.outline, state) == operator.size:
+        raise past_the_end("next", operator.outline)
+    result: tuple[Element, State] = fetch(operator, state)
+    return result
+
+
+@jax.jit
+def fetch(operator: Operator, state: State) -> tuple[Element, State]:
+    """`next` with no check on the host: past the end it gives poison."""
+    with wide.arithmetic():
+        position = wide.unpack(state.position)
+        real = (position < u64(operator.size)) & ~state.overrun
+        following = State(wide.pack(position + real.astype(jnp.uint64)), ~real)
+    if operator.size:
+        element = operator.assemble(blocks.plan_from(operator, state.position), 0)
+    else:
+        element = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), operator.outline.spec.tree())
+    return poison_unless(real, element), following
+
+
+def is_done(outline: Outline, state: State) -> jax.Array:
+    if not is_tracing():
+        finished = consumed("done", outline, state) == outline.size and not outline.endless
+        answer: jax.Array = jax.device_put(np.bool_(finished))
+        return answer
+    require_state("done", state)
+    if outline.endless:
+        return jnp.asarray(state.overrun)
+    with wide.arithmetic():
+        return (wide.unpack(state.position) >= u64(outline.size)) | state.overrun
+
+
+def element_at(operator: Operator, index: int | jax.Array) -> Element:
+    size, endless = operator.size, operator.outline.endless
+    lowest = 0 if endless else -size
+    if isinstance(index, int):
+        if not lowest <= index < size:
+            extent = f"only the first {size:,} can be counted" if endless else f"it has {size:,}"
+            raise OutOfRangeError(f"This dataset has no element {index:,}: {extent}.")
+        state = state_at(index % size)
+    else:
+        with wide.arithmetic():
+            # A negative index is huge as uint64; adding the size wraps it into range if it fits.
+            signed = index.astype(jnp.int64)
+            position = jnp.where(index < 0, signed - np.int64(lowest), signed).astype(jnp.uint64)
+            state = State(wide.pack(position), jnp.zeros((), bool))
+    return fetch(operator, state)[0]

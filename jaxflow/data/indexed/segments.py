@@ -1,0 +1,123 @@
+"""Where a dataset's series begin and end. Host arithmetic, done while a pipeline is built."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from jaxflow.data.indexed.tables import Integers
+
+MAX_SEGMENTS = 2**24
+
+
+class BoundariesUnknown(ValueError):
+    """The segments cannot be worked out. Says why, and what to do instead."""
+
+
+class BoundariesLost(BoundariesUnknown):
+    """An operator has reordered or regrouped the elements, so segments no longer exist."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segments:
+    """Consecutive non-empty segments that cover `size` elements.
+
+    The first `lent[i]` elements of segment `i` are look-back, borrowed from an earlier part.
+    The last `cycle` segments listed recur until `size` is reached, which cuts the final one
+    short; that is how endless data has a finite description.
+    """
+
+    size: int
+    lengths: Integers
+    lent: Integers
+    cycle: int = 0
+
+    @classmethod
+    def of(cls, lengths: Sequence[int] | Integers, lent: Sequence[int] | Integers = (0,)) -> Self:
+        counts = np.asarray(lengths, np.int64)
+        borrowed = np.clip(np.asarray(lent, np.int64), 0, counts)
+        return cls(int(counts.sum()), counts[counts > 0], borrowed[counts > 0])
+
+    @property
+    def starts(self) -> Integers:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def lead(self) -> int:
+        """The number of elements before the cycle."""
+        return int(self.lengths[: len(self.lengths) - self.cycle].sum())
+
+    @property
+    def period(self) -> int:
+        """The number of elements in the cycle."""
+        return int(self.lengths.sum()) - self.lead
+
+    @property
+    def is_plain(self) -> bool:
+        """One series and no look-back: there is nothing an operator could lose."""
+        return len(self.lengths) <= 1 and not self.cycle and not self.lent.any()
+
+    def listed(self, start: int = 0, stop: int | None = None) -> "Segments":
+        """Elements `start` to `stop`, with any cycle written out."""
+        stop = self.size if stop is None else stop
+        lengths, lent = self.lengths, self.lent
+        if self.cycle:
+            lead, period = self.lead, self.period
+            skipped = max(start - lead, 0) // period * period
+            start, stop = start - skipped, stop - skipped
+            passes = max(-((lead - stop) // period) - 1, 0)
+            if passes * self.cycle > MAX_SEGMENTS:
+                raise BoundariesUnknown(
+                    f"repeat makes {passes * self.cycle:,} segments here that would have to be "
+                    f"listed, and the limit is {MAX_SEGMENTS:,}. Make the windows before repeat."
+                )
+            lengths = np.append(lengths, np.tile(lengths[-self.cycle :], passes))
+            lent = np.append(lent, np.tile(lent[-self.cycle :], passes))
+        begins = np.cumsum(lengths) - lengths
+        inside = np.clip(begins, start, stop)
+        kept = np.minimum(lengths, stop - begins) - (inside - begins)
+        return Segments.of(np.maximum(kept, 0), lent - (inside - begins))
+
+    def slice(self, start: int, stop: int) -> "Segments":
+        if self.cycle:
+            passes = -(-max(start - self.lead, 0) // self.period)
+            resume = self.lead + passes * self.period
+            if resume + self.period < stop:
+                listed = self.listed(start, resume + self.period)
+                return listed.recurring(resume - start, stop - start)
+        return self.listed(start, stop)
+
+    def recurring(self, lead: int, size: int) -> "Segments":
+        """These listed segments, with those from element `lead` on repeated up to `size`."""
+        if size <= self.size:
+            return self.listed(0, size)
+        return Segments(size, self.lengths, self.lent, int((self.starts >= lead).sum()))
+
+    def repeat(self, size: int) -> "Segments":
+        if self.cycle and not self.lead and self.size % self.period == 0:
+            return dataclasses.replace(self, size=size).slice(0, size)
+        return self.listed().recurring(0, size)
+
+
+def chain(parts: Sequence[Segments], size: int) -> Segments:
+    """One after another, with a boundary at each seam."""
+    listed = [*(part.listed() for part in parts[:-1]), parts[-1]]
+    lengths = np.concatenate([part.lengths for part in listed])
+    lent = np.concatenate([part.lent for part in listed])
+    return Segments(size, lengths, lent, parts[-1].cycle)
+
+
+def overlay(layers: Sequence[Segments], size: int) -> Segments:
+    """Side by side: a boundary in any layer is a boundary, and a row lent in any is lent."""
+    layers = [layer for layer in (x.slice(0, size) for x in layers) if not layer.is_plain]
+    if not layers:
+        return Segments.of([size])
+    lead = max(layer.lead for layer in layers)
+    stop = min(size, lead + math.lcm(*(layer.period for layer in layers)))
+    listed = [layer.listed(0, stop) for layer in layers]
+    starts = np.unique(np.concatenate([layer.starts for layer in listed]))
+    own = [(x.starts + x.lent)[np.searchsorted(x.starts, starts, "right") - 1] for x in listed]
+    merged = Segments.of(np.diff(starts, append=stop), np.max(own, axis=0) - starts)
+    return merged.recurring(lead, size)

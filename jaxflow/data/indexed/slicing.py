@@ -1,0 +1,63 @@
+"""Evenly spaced selections: take, skip and shard."""
+
+from jaxflow.data.indexed.base import (
+    ENDLESS_REMEDY,
+    History,
+    Operator,
+    Plan,
+    Request,
+    Unary,
+    derive,
+    pytree,
+    static,
+)
+from jaxflow.data.indexed.segments import Segments
+from jaxflow.data.indexed.wide import u64
+
+
+@pytree
+class Slice(Unary):
+    start: int = static()
+    step: int = static(default=1)
+
+    def locate(self, request: Request) -> Plan:
+        index = request.index * u64(self.step) + u64(self.start)
+        stride = request.stride * self.step if (request.run or 1) > 1 else 1
+        return self.upstream.locate(request._replace(index=index, stride=stride))
+
+    def segments(self) -> Segments:
+        if self.step > 1:
+            return self.segments_lost_by("shard")
+        return self.upstream.segments().slice(self.start, self.start + self.size)
+
+
+def take(upstream: Operator, count: int) -> Operator:
+    if upstream.outline.endless and count > upstream.size:
+        raise ValueError(
+            f"take: {count:,} is more than the {upstream.size:,} elements that this endless "
+            f"dataset can count. {ENDLESS_REMEDY}"
+        )
+    size = min(count, upstream.size)
+    outline = derive("take", [upstream], size=size, endless=False, gains=_cut(upstream))
+    return Slice(outline, upstream, 0)
+
+
+def skip(upstream: Operator, count: int) -> Operator:
+    start = min(count, upstream.size)
+    outline = derive("skip", [upstream], size=upstream.size - start, gains=_cut(upstream))
+    return Slice(outline, upstream, start)
+
+
+def shard(upstream: Operator, num_shards: int, index: int) -> Operator:
+    if index >= num_shards:
+        raise ValueError(
+            f"shard: index is {index} but there are {num_shards} shards. "
+            f"Pass an index from 0 to {num_shards - 1}."
+        )
+    size = len(range(index, upstream.size, num_shards))
+    return Slice(derive("shard", [upstream], size=size), upstream, index, num_shards)
+
+
+def _cut(upstream: Operator) -> History:
+    reshuffles = History.RESHUFFLES in upstream.outline.history
+    return History.CUTS_SHUFFLE if reshuffles else History.NONE

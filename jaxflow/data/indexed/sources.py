@@ -1,0 +1,98 @@
+"""Operators with no input. `Arrays.assemble` is the only place that reads rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data._arrays import join_rows
+from jaxflow.data._spec import Element, Spec
+from jaxflow.data.indexed.base import Operator, Outline, Plan, Request, pytree, static
+from jaxflow.data.indexed.boundaries import with_segments
+from jaxflow.data.indexed.segments import Segments
+from jaxflow.data.indexed.wide import u64
+
+
+@pytree
+class Rows:
+    """A source's plan: single rows, or slices of `run` neighbours, from each `start`."""
+
+    start: jax.Array
+    run: int | None = static()
+
+
+@pytree
+class Arrays(Operator):
+    tree: Element
+
+    def locate(self, request: Request) -> Plan:
+        if request.run is None or request.stride > 1 or request.run > self.size:
+            request = request.each()
+        # Operators that choose between inputs fetch from all, so discarded indices can be stray.
+        start = jnp.minimum(request.index, u64(self.size - (request.run or 1)))
+        return Rows(start.astype(jnp.int32), request.run)
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        expected = Spec.of(self.outline.spec.tree(self.size))
+        if Spec.of(self.tree) != expected:
+            raise ValueError(
+                f"This dataset was built from {expected} but now holds {Spec.of(self.tree)}. "
+                "Use a dataset that vmap returned only under vmap, and change dtypes with map."
+            )
+        return jax.tree.map(lambda array: _read(array, plan), self.tree)
+
+    def segments(self) -> Segments:
+        return Segments.of([self.size])
+
+
+def _read(array: jax.Array, rows: Rows) -> jax.Array:
+    single = rows.run is None
+    kept_axes = array.ndim - single
+    dimensions = jax.lax.GatherDimensionNumbers(
+        offset_dims=tuple(rows.start.ndim + axis for axis in range(kept_axes)),
+        collapsed_slice_dims=(0,) if single else (),
+        start_index_map=(0,),
+    )
+    slice_sizes = (rows.run or 1, *array.shape[1:])
+    return jax.lax.gather(
+        array, rows.start[..., None], dimensions, slice_sizes, mode="promise_in_bounds"
+    )
+
+
+@pytree
+class Range(Operator):
+    def locate(self, request: Request) -> Plan:
+        ((_, dtype),) = self.outline.spec.leaves
+        return jnp.minimum(request.each().index, u64(self.size - 1)).astype(dtype)
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        return plan
+
+    def segments(self) -> Segments:
+        return Segments.of([self.size])
+
+
+def arrays(verb: str, trees: Sequence[Element]) -> Operator:
+    tree, lengths = join_rows(verb, trees)
+    source = Arrays(Outline(sum(lengths), Spec.of(tree, skip_axes=1)), tree)
+    return with_segments(verb, source, Segments.of(lengths))
+
+
+def counter(verb: str, size: int, endless: bool = False) -> Operator:
+    if size > countable():
+        raise ValueError(
+            f"{verb}: counting {size:,} elements would wrap int32, which holds 2**31 of them. "
+            "Use fewer, or turn on 64 bits with jax.config.update('jax_enable_x64', True)."
+        )
+    return Range(Outline(size, Spec.of(jax.ShapeDtypeStruct((), _default_integer())), endless))
+
+
+def countable() -> int:
+    """How many elements the default integer type can number."""
+    return int(np.iinfo(_default_integer()).max) + 1
+
+
+def _default_integer() -> Any:
+    return jax.dtypes.canonicalize_dtype(np.int64)

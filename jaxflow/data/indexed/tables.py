@@ -1,0 +1,42 @@
+"""Columns of positions, one per segment, kept as leaves so that they never become constants."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow._tracing import is_tracing
+from jaxflow.data.indexed import wide
+
+Integers = np.ndarray[Any, np.dtype[np.int64]]
+Column = Any
+"""uint32 `[n]`, or `[n, 2]` words if some value needs more than 32 bits."""
+
+
+def store(values: Integers) -> Column:
+    if values.max(initial=0) >= 2**32:
+        values = np.stack(np.divmod(values, 2**32), -1)
+    column = values.astype(np.uint32)
+    # A pipeline built under jit must still be able to read its own boundaries.
+    return column if is_tracing() else jax.device_put(column)
+
+
+def load(column: Column) -> Integers:
+    values = np.asarray(column).astype(np.int64)
+    return values if values.ndim == 1 else values[:, 0] << 32 | values[:, 1]
+
+
+def look_up(column: Column, row: jax.Array) -> jax.Array:
+    found = jnp.asarray(column).at[row].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return found.astype(jnp.uint64) if column.ndim == 1 else wide.unpack(found)
+
+
+def last_at_most(column: Column, values: jax.Array) -> jax.Array:
+    """For each value, the last row of an ascending column that does not exceed it."""
+    last = column.shape[0] - 1
+    row = jnp.zeros(values.shape, jnp.int32)
+    for level in reversed(range(last.bit_length())):
+        further = jnp.minimum(row + np.int32(1 << level), np.int32(last))
+        row = jnp.where(look_up(column, further) <= values, further, row)
+    return row

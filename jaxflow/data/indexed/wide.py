@@ -1,0 +1,50 @@
+"""64-bit positions, whether or not JAX's x64 mode is on.
+
+Index arithmetic runs on uint64 inside `arithmetic()`. Whatever leaves that context, as a state,
+a leaf or a plan, is made of 32-bit words, because JAX would silently narrow it otherwise.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+u64 = np.uint64
+
+
+def arithmetic() -> AbstractContextManager[Any]:
+    return jax.enable_x64(True)
+
+
+def words_of(number: int | jax.Array) -> Any:
+    """`[high, low]` for a Python int or a traced integer scalar; a negative one counts as 0."""
+    if isinstance(number, int):
+        return np.array(divmod(number, 2**32), np.uint32)
+    with arithmetic():
+        return pack(jnp.maximum(number, 0).astype(jnp.uint64))
+
+
+def int_of(words: Any) -> int:
+    high, low = np.asarray(words).tolist()
+    return int(high << 32 | low)
+
+
+def pack(values: jax.Array) -> jax.Array:
+    """uint64 values as uint32 `[..., 2]`."""
+    return jnp.stack([(values >> u64(32)).astype(jnp.uint32), values.astype(jnp.uint32)], -1)
+
+
+def unpack(words: jax.Array) -> jax.Array:
+    halves = jnp.unstack(jnp.asarray(words).astype(jnp.uint64), axis=-1)
+    return halves[0] << u64(32) | halves[1]
+
+
+def divide(values: jax.Array, divisor: int, below: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of values known to be under `below`; in 32 bits when possible, which vectorises."""
+    if divisor >= below:
+        return jnp.zeros_like(values), values
+    dtype = np.uint32 if below < 2**32 else np.uint64
+    quotient = jax.lax.div(values.astype(dtype), dtype(divisor)).astype(jnp.uint64)
+    return quotient, values - quotient * u64(divisor)

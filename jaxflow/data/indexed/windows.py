@@ -1,0 +1,122 @@
+"""Sliding windows, which never cross a segment boundary."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data._arguments import MAX_COUNT
+from jaxflow.data._masked import pad
+from jaxflow.data._spec import Element, Spec
+from jaxflow.data.indexed.base import (
+    History,
+    Operator,
+    Plan,
+    Request,
+    Unary,
+    derive,
+    pytree,
+    segments_for,
+    static,
+)
+from jaxflow.data.indexed.batch import stacked_spec
+from jaxflow.data.indexed.placement import Placement, place
+from jaxflow.data.indexed.segments import Segments
+from jaxflow.data.indexed.tables import Integers
+from jaxflow.data.indexed.wide import u64
+
+
+class Shape(NamedTuple):
+    """With `context`, a window is cut in two there, and no lent row may fall after the cut."""
+
+    size: int
+    shift: int
+    stride: int = 1
+    padded: bool = False
+    context: int | None = None
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.stride + 1
+
+    def skipped(self, segments: Segments) -> Integers:
+        """How far into each segment its first window starts."""
+        if self.context is None:
+            return np.zeros_like(segments.lent)
+        return np.maximum(segments.lent - self.context, 0)
+
+    def counts(self, segments: Segments) -> Integers:
+        """How many windows each listed segment holds."""
+        spare = segments.lengths - self.skipped(segments) - (1 if self.padded else self.span)
+        return np.maximum(spare // self.shift + 1, 0)
+
+    def over(self, segments: Segments) -> Segments:
+        """The windows' own segments. One that starts on a lent row counts as lent."""
+        counts = self.counts(segments)
+        lent = -(-segments.lent // self.shift) * (self.context is None)
+        listed = Segments.of(counts, lent)
+        if not segments.cycle:
+            return listed
+        lead = int(counts[: -segments.cycle].sum())
+        passes, rest = divmod(segments.size - segments.lead, segments.period)
+        last_pass = int(self.counts(segments.listed(segments.size - rest)).sum())
+        return listed.recurring(lead, lead + passes * (listed.size - lead) + last_pass)
+
+
+@pytree
+class Windows(Unary):
+    placement: Placement
+    shape: Shape = static()
+
+    def locate(self, request: Request) -> Plan:
+        request = request.each()
+        start, end = self.placement.find(request.index)
+        rows = Request(start, request.epoch, self.shape.size, self.shape.stride, True)
+        if not self.shape.padded:
+            return self.upstream.locate(rows), None
+        rows, last = rows.each(), end[..., None] - u64(1)
+        return self.upstream.locate(rows.at(jnp.minimum(rows.index, last))), rows.index <= last
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        rows, mask = plan
+        window = self.upstream.assemble(rows, axes + 1)
+        if self.shape.context is not None:
+            return _cut(window, self.shape.context, axes)
+        return window if mask is None else pad(window, mask)
+
+    def segments(self) -> Segments:
+        return self.shape.over(self.upstream.segments())
+
+
+def _cut(window: Element, at: int, axis: int) -> tuple[Element, Element]:
+    past = jax.tree.map(lambda x: jax.lax.slice_in_dim(x, 0, at, axis=axis), window)
+    future = jax.tree.map(lambda x: jax.lax.slice_in_dim(x, at, None, axis=axis), window)
+    return past, future
+
+
+def windows(verb: str, upstream: Operator, shape: Shape) -> Operator:
+    if shape.span > MAX_COUNT:
+        raise ValueError(
+            f"{verb}: a window would span {shape.span:,} elements, and the limit is 2**63-1. "
+            "Use a smaller size or stride."
+        )
+    segments = segments_for(verb, upstream)
+    result = shape.over(segments)
+    element = upstream.outline.spec
+    if shape.context is None:
+        spec = stacked_spec(element, shape.size, shape.padded)
+    else:
+        spec = Spec.of((element.tree(shape.context), element.tree(shape.size - shape.context)))
+    # Endless data whose recurring series are all too short has only finitely many windows.
+    ends = segments.cycle > 0 and not shape.counts(segments)[-segments.cycle :].any()
+    outline = derive(
+        verb,
+        [upstream],
+        size=result.size,
+        spec=spec,
+        endless=upstream.outline.endless and not ends,
+        gains=History.OVERLAPS if shape.span > shape.shift else History.NONE,
+    )
+    placement = place(segments, shape.skipped(segments), shape.counts(segments), shape.shift)
+    return Windows(outline, upstream, placement, shape)
