@@ -105,7 +105,7 @@ def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
     arrays = [array for _, array in pieces]
     first = arrays[0]
     if len(arrays) == 1 and isinstance(first, jax.Array):
-        return narrowed(*pieces[0]) if first.weak_type else first
+        return narrowed(*pieces[0]) if jax.typeof(first).weak_type else first
     traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
     if traced or jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
         return jnp.concatenate([narrowed(*piece) for piece in pieces])

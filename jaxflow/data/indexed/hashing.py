@@ -15,6 +15,7 @@ from jaxflow.data.indexed.wide import u64
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio; odd, so multiplying loses nothing
 u32 = np.uint32
+Cell = tuple[jax.Array, jax.Array]
 
 
 class Purpose(enum.IntEnum):
@@ -67,7 +68,7 @@ def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
         turn = (x.astype(u64) * length.astype(u64) >> u64(32)).astype(u32)
         return jnp.where(cell >= turn, cell - turn, cell + (length - turn))
 
-    def two_rounds(cell: tuple[jax.Array, jax.Array], salts: jax.Array) -> tuple[Cell, None]:
+    def two_rounds(cell: Cell, salts: jax.Array) -> tuple[Cell, None]:
         row, column = cell
         row_length = jnp.where(row == u32(height - 1), u32(last_width), u32(width))
         column = rotate(column, row, row_length, salts[0])
@@ -76,16 +77,12 @@ def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
 
     row, column = (part.astype(u32) for part in wide.divide(index, width, below=size))
     salts = (np.arange(1, _rounds(size) + 1) * (GOLDEN >> 32)).astype(u32).reshape(-1, 2)
-    cell = row, column
-    for pair in salts:
-        cell, _ = two_rounds(cell, pair)
-    row, column = cell
+    blank = low * u32(0)  # Under shard_map, a carry must vary over devices from the start.
+    # A real loop: unrolled, XLA copies all the rounds into every read that uses their result.
+    (row, column), _ = jax.lax.scan(two_rounds, (row + blank, column + blank), salts)
     return row.astype(u64) * u64(width) + column.astype(u64)
 
 
-Cell = tuple[jax.Array, jax.Array]
-
-
 def _rounds(size: int) -> int:
-    """Two cells stay related through a round with chance 1/sqrt(size): small grids need more."""
-    return 2 * max(4, 2 + -(-24 // (size - 1).bit_length()))
+    """Cells stay related through a round with chance about 1/sqrt(size): small grids need more."""
+    return 2 * min(4 + 256 // (size - 1).bit_length() ** 2, 32)

@@ -13,7 +13,7 @@ from jaxflow.data.indexed.reading import State
 
 _BLOCK_BYTES = 8 * 2**20
 # A block is unrolled, so that no element is copied out of a stack; these bound its compile time.
-_BLOCK_OPERATIONS = 256
+_BLOCK_OPERATIONS = 128
 _MAX_BLOCK = 32
 
 

@@ -1,5 +1,6 @@
 """The state of an indexed dataset, and the pure functions that advance it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ class State(NamedTuple):
     """Whether compiled code asked for an element past the end."""
 
 
-def state_at(position: int | jax.Array) -> State:
+def state_at(position: int) -> State:
     state: State = jax.device_put(State(wide.words_of(position), np.False_))  # type: ignore[arg-type]
     return state
 
@@ -107,15 +108,18 @@ def is_done(outline: Outline, state: State) -> jax.Array:
 def element_at(operator: Operator, index: int | jax.Array) -> Element:
     size, endless = operator.size, operator.outline.endless
     lowest = 0 if endless else -size
-    if isinstance(index, int):
-        if not lowest <= index < size:
-            extent = f"only the first {size:,} can be counted" if endless else f"it has {size:,}"
-            raise OutOfRangeError(f"This dataset has no element {index:,}: {extent}.")
-        state = state_at(index % size)
-    else:
-        with wide.arithmetic():
-            # A negative index is huge as uint64; adding the size wraps it into range if it fits.
-            signed = index.astype(jnp.int64)
-            position = jnp.where(index < 0, signed - np.int64(lowest), signed).astype(jnp.uint64)
-            state = State(wide.pack(position), jnp.zeros((), bool))
-    return fetch(operator, state)[0]
+    if not isinstance(index, int):
+        return fetch(operator, _state_at_traced(index, lowest))[0]
+    if not lowest <= index < size:
+        extent = f"only the first {size:,} can be counted" if endless else f"it has {size:,}"
+        raise OutOfRangeError(f"This dataset has no element {index:,}: {extent}.")
+    return fetch(operator, state_at(index % size))[0]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _state_at_traced(index: jax.Array, lowest: int) -> State:
+    with wide.arithmetic():
+        signed = index.astype(jnp.int64)
+        # An index below `lowest` stays negative, which as uint64 is past any end.
+        position = jnp.where(index < 0, signed - np.int64(lowest), signed).astype(jnp.uint64)
+        return State(wide.pack(position), jnp.zeros((), bool))

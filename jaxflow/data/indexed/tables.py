@@ -34,9 +34,7 @@ def look_up(column: Column, row: jax.Array) -> jax.Array:
 
 def last_at_most(column: Column, values: jax.Array) -> jax.Array:
     """For each value, the last row of an ascending column that does not exceed it."""
-    last = column.shape[0] - 1
-    row = jnp.zeros(values.shape, jnp.int32)
-    for level in reversed(range(last.bit_length())):
-        further = jnp.minimum(row + np.int32(1 << level), np.int32(last))
-        row = jnp.where(look_up(column, further) <= values, further, row)
-    return row
+    keys = column if column.ndim == 1 else wide.unpack(column)
+    # Values beyond a 32-bit column's range all belong to its last row.
+    values = jnp.minimum(values, wide.u64(np.iinfo(keys.dtype).max)).astype(keys.dtype)
+    return jnp.searchsorted(keys, values, side="right").astype(jnp.int32) - 1

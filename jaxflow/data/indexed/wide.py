@@ -22,6 +22,11 @@ def words_of(number: int | jax.Array) -> Any:
     """`[high, low]` for a Python int or a traced integer scalar; a negative one counts as 0."""
     if isinstance(number, int):
         return np.array(divmod(number, 2**32), np.uint32)
+    return _traced_words(number)
+
+
+@jax.jit  # Narrows a NumPy argument of an eager vmap before 64 bits are switched on.
+def _traced_words(number: jax.Array) -> jax.Array:
     with arithmetic():
         return pack(jnp.maximum(number, 0).astype(jnp.uint64))
 

@@ -1,0 +1,58 @@
+"""Times two contenders in alternation, so that drift in the machine reaches both."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from typing import Any
+
+import jax
+
+Contender = Callable[[int], Any]
+"""Takes that many steps, and returns arrays that are ready once they are done."""
+
+ROUNDS = 7
+ROUND_SECONDS = 0.3
+
+
+def seconds(contender: Contender, steps: int) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(contender(steps))
+    return time.perf_counter() - start
+
+
+def steps_per_round(contender: Contender) -> int:
+    """Also the warm-up: compiles, and fills any shuffle buffer."""
+    steps = 8
+    while True:
+        seconds(contender, steps)  # a scan compiles again for each length
+        if (taken := seconds(contender, steps)) > ROUND_SECONDS / 8:
+            return max(int(steps * ROUND_SECONDS / taken), 8)
+        steps *= 8
+
+
+def heading(*packages: str) -> None:
+    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", *packages))
+    print(f"{versions}; {jax.devices()[0].device_kind}\n")
+    print("| task | peer | workload | peer, µs | jaxflow, µs | peer / jaxflow |")
+    print("|---|---|---|--:|--:|--:|")
+
+
+def compare(task: str, peer: str, workload: str, theirs: Contender, ours: Contender) -> None:
+    entries = [(contender, steps_per_round(contender)) for contender in (theirs, ours)]
+    rounds = [[seconds(c, steps) / steps for c, steps in entries] for _ in range(ROUNDS + 1)][1:]
+    slow, fast = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
+    print(f"| {task} | {peer} | {workload} | {slow:,.1f} | {fast:,.1f} | {slow / fast:,.2f} |", flush=True)
+
+
+def drain(batches: Iterable[Any]) -> Contender:
+    """A Python loop that waits for each batch."""
+    iterator = iter(batches)
+
+    def take(steps: int) -> None:
+        for _ in range(steps):
+            batch = next(iterator)
+            if isinstance(batch, jax.Array):
+                batch.block_until_ready()
+
+    return take

@@ -1,0 +1,92 @@
+"""Forecasts Seattle's temperature a day ahead, training in one compiled loop."""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+from vega_datasets import local_data
+
+import jaxflow as jf
+
+CONTEXT, HORIZON = 96, 24  # hours seen, hours forecast
+optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, decay_steps=4000))
+
+
+def same_hour_yesterday(past):
+    return past[..., -24:]
+
+
+def predict(params, past):
+    """Yesterday's temperatures, corrected by a small network that sees day-to-day changes."""
+    changes = past[..., 24:] - past[..., :-24]
+    return same_hour_yesterday(past) + jnp.tanh(changes @ params["hidden"]) @ params["output"]
+
+
+def train_step(carry, batch):
+    (params, optimizer_state), (past, future) = carry, batch
+    grads = jax.grad(lambda params: jnp.mean((predict(params, past) - future) ** 2))(params)
+    updates, optimizer_state = optimizer.update(grads, optimizer_state)
+    return optax.apply_updates(params, updates), optimizer_state
+
+
+def mean_absolute_error(forecast, windows):
+    """Over every window exactly once: the last batch is padded, and its mask keeps that out."""
+
+    def add(total, batch):
+        (past, future), mask = batch
+        return total + jf.data.masked_mean(abs(forecast(past) - future), mask) * mask.sum()
+
+    total, _ = jf.control.fold(add, 0.0, windows.batch(256, drop_remainder=False))
+    return float(total) / len(windows)
+
+
+def main(plot_path):
+    # The clocks went forward in March, so one hour is missing from the year.
+    temperatures = local_data.seattle_temps().set_index("date")["temp"].asfreq("h").interpolate()
+
+    # Split in time. The test part borrows CONTEXT earlier rows, which never become targets.
+    train, test = jf.data.from_arrays(temperatures).split([0.8, 0.2], context=CONTEXT)
+    seen = train.batch(len(train))[0]
+    mean, std = seen.mean(), seen.std()
+    train, test = (
+        part.map(lambda x: (x - mean) / std).forecast_windows(CONTEXT, HORIZON)
+        for part in (train, test)
+    )
+
+    # No window is stored: each batch is 64 slices of the series, read inside the loop.
+    batches = train.shuffle(0).repeat(40).batch(64, drop_remainder=True)
+    params = {
+        "hidden": jax.random.normal(jax.random.key(0), (CONTEXT - 24, 64)) / 8,
+        "output": jnp.zeros((64, HORIZON)),
+    }
+    (params, _), _ = jf.control.fold(train_step, (params, optimizer.init(params)), batches)
+    print(f"Trained for {len(batches):,} steps on {len(train):,} windows.")
+
+    forecasts = {"model": lambda past: predict(params, past), "yesterday": same_hour_yesterday}
+    print(f"Mean absolute error on {len(test):,} later windows:")
+    for name, forecast in forecasts.items():
+        print(f"  {name}: {mean_absolute_error(forecast, test) * std:.3f} F")
+
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    above, below = figure.subplots(2)
+    hours, (past, future) = np.arange(1 - CONTEXT, HORIZON + 1), test[0]
+    above.plot(hours, jnp.append(past, future) * std + mean, color="0.3", label="actual")
+    pasts, futures = test.batch(len(test))[0]
+    for name, forecast in forecasts.items():
+        above.plot(hours[CONTEXT:], forecast(past) * std + mean, "--", label=name)
+        below.plot(hours[CONTEXT:], abs(forecast(pasts) - futures).mean(0) * std, label=name)
+    above.set(title="The first test window", xlabel="hours from now", ylabel="°F")
+    below.set(title="All test windows", xlabel="hours ahead", ylabel="mean absolute error, °F")
+    below.set_ylim(bottom=0)
+    figure.legend(handles=above.lines, loc="outside lower center", ncols=3)
+    figure.savefig(plot_path)
+    print(f"Saved {plot_path}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", default="forecast.png", help="where to save the plot")
+    main(parser.parse_args().plot)

@@ -1,0 +1,138 @@
+"""What every dataset must do, checked against the plain-Python model."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same
+
+import jaxflow as jf
+
+ENDLESS_PREFIX = 40
+
+
+def expected_elements(model):
+    return list(itertools.islice(model, ENDLESS_PREFIX if model.endless else None))
+
+
+def check_values(ds, model):
+    """The quick part: one compilation."""
+    expected = expected_elements(model)
+    if model.endless:
+        with pytest.raises(TypeError, match="endless"):
+            len(ds)
+    else:
+        assert len(ds) == len(expected)
+    assert_same([ds[n] for n in range(len(expected))], expected)
+    if expected:
+        spec = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), expected[0])
+        assert ds.element_spec == spec
+
+
+def check_contract(ds, model):
+    check_values(ds, model)
+    expected, finite = expected_elements(model), not model.endless
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        ends = [
+            check(ds, expected, finite)
+            for check in (_python_loop, _eager_next, _jitted_next, _scan, _fold)
+        ]
+    for end in ends:
+        assert_same(end, ends[0])
+        assert bool(ds.done(end)) == finite
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(ends[0])) <= 64
+
+
+def _python_loop(ds, expected, finite):
+    iterator = iter(ds)
+    assert_same(list(iterator if finite else itertools.islice(iterator, len(expected))), expected)
+    return iterator.state
+
+
+def _eager_next(ds, expected, finite):
+    state = ds.init()
+    for wanted in expected:
+        assert not ds.done(state)
+        element, state = ds.next(state)
+        assert_same(element, wanted)
+    if finite:
+        with pytest.raises(jf.OutOfRangeError):
+            ds.next(state)
+    return state
+
+
+def _jitted_next(ds, expected, finite):
+    traces = []
+
+    @jax.jit
+    def advance(ds, state):
+        traces.append(None)
+        return ds.done(state), *ds.next(state)
+
+    state = ds.init()
+    for wanted in expected:
+        done, element, state = advance(ds, state)
+        assert not done
+        assert_same(element, wanted)
+    if finite:
+        done, element, overrun = advance(ds, state)
+        assert done
+        assert_same(element, _poison(ds.element_spec))
+        assert_same(advance(ds, overrun), (done, element, overrun))
+        with pytest.raises(jf.OutOfRangeError, match="poison"):
+            ds.done(overrun)
+    assert len(traces) == 1
+    return state
+
+
+def _poison(spec):
+    def poison(part):
+        if isinstance(part, jf.data.Masked):
+            return jf.data.Masked(_poison(part.value), np.zeros(part.mask.shape, bool))
+        return np.full(part.shape, _take_fill(part.dtype))
+
+    return jax.tree.map(poison, spec, is_leaf=lambda x: isinstance(x, jf.data.Masked))
+
+
+@functools.cache
+def _take_fill(dtype):
+    return np.asarray(jnp.take(jnp.zeros(1, dtype), 5))
+
+
+def _rows(stacked, count):
+    stacked = jax.device_get(stacked)
+    return [jax.tree.map(lambda x, n=n: x[n], stacked) for n in range(count)]
+
+
+def _scan(ds, expected, finite):
+    @jax.jit
+    def scan(ds):
+        return jax.lax.scan(lambda state, _: ds.next(state)[::-1], ds.init(), length=len(expected))
+
+    state, stacked = scan(ds)
+    assert_same(_rows(stacked, len(expected)), expected)
+    return state
+
+
+def _fold(ds, expected, finite):
+    traces = []
+
+    def record(carry, element):
+        traces.append(None)
+        count, stacked = carry
+        return count + 1, jax.tree.map(lambda xs, x: xs.at[count].set(x), stacked, element)
+
+    blank = jax.tree.map(
+        lambda x: np.zeros((len(expected) + 1, *x.shape), x.dtype), ds.element_spec
+    )
+    head = len(expected) // 3
+    carry, state = jf.control.fold(record, (np.int32(0), blank), ds, steps=head)
+    rest = None if finite else len(expected) - head
+    (count, stacked), state = jf.control.fold(record, carry, ds, state=state, steps=rest)
+    assert count == len(expected)
+    assert_same(_rows(stacked, len(expected)), expected)
+    assert len(traces) == (1 if expected else 0)
+    return state

@@ -1,0 +1,70 @@
+"""The verbs that the contract suite runs. Each takes `jaxflow.data` or the model, and a dataset.
+
+A new operator joins the suite by adding a line to `VERBS` and a method to the model.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def nested(n, offset=0):
+    ids = np.arange(n, dtype=np.int32) + offset
+    return {
+        "id": ids,
+        "pair": ((ids[:, None] + np.array([0.25, 0.5])).astype(np.float32), ids % 3 == 0),
+        "byte": (ids * 7).astype(np.uint8),
+    }
+
+
+def series(data, lengths):
+    starts = np.cumsum([0, *lengths], dtype=np.int32)
+    return data.from_segments([np.arange(n, dtype=np.int32) + starts[i] for i, n in enumerate(lengths)])
+
+
+def first_number(element):
+    return jax.tree.leaves(element)[0].reshape(-1)[0]
+
+
+def halve(element):
+    return {"half": (first_number(element).astype(np.float32) * 0.5).astype(np.float16)}
+
+
+def keep(element):
+    return element
+
+
+def draw(element, key):
+    return element, jax.random.bits(key, (), jnp.uint32)
+
+
+VERBS = {
+    "map": lambda data, ds: ds.map(halve),
+    "identity map": lambda data, ds: ds.map(keep),
+    "random_map": lambda data, ds: ds.random_map(draw, 5),
+    "enumerate": lambda data, ds: ds.enumerate(),
+    "cache": lambda data, ds: ds.map(keep).cache(),
+    "take": lambda data, ds: ds.take(9),
+    "skip": lambda data, ds: ds.skip(2),
+    "shard": lambda data, ds: ds.shard(3, 1),
+    "shuffle": lambda data, ds: ds.shuffle(3),
+    "repeat twice": lambda data, ds: ds.repeat(2),
+    "repeat forever": lambda data, ds: ds.repeat(),
+    "epoch": lambda data, ds: ds.shuffle(1).epoch(2**33),
+    "batch": lambda data, ds: ds.batch(1),
+    "batch dropped": lambda data, ds: ds.batch(2, drop_remainder=True),
+    "batch padded": lambda data, ds: ds.batch(3, drop_remainder=False),
+    "window": lambda data, ds: ds.sliding_window(3),
+    "window disjoint": lambda data, ds: ds.sliding_window(2, shift=2),
+    "window strided": lambda data, ds: ds.sliding_window(2, shift=3, stride=2),
+    "window padded": lambda data, ds: ds.sliding_window(3, 2, 2, drop_remainder=False),
+    "forecast": lambda data, ds: ds.forecast_windows(2, 1),
+    "forecast shifted": lambda data, ds: ds.forecast_windows(1, 2, shift=2),
+    "split first": lambda data, ds: ds.split([0.7, 0.3])[0],
+    "split with context": lambda data, ds: ds.split([0.25, 0.5, 0.25], context=3)[1],
+    "split at random": lambda data, ds: ds.split([0.3, 0.7], key=7)[1],
+    "zip": lambda data, ds: data.zip(ds, ds.map(halve)),
+    "zip endless": lambda data, ds: data.zip(ds, series(data, [4, 3]).repeat()),
+    "concatenate": lambda data, ds: data.concatenate([ds.take(4), ds.take(0), ds.skip(1)]),
+    "mix": lambda data, ds: data.mix([ds.repeat(), ds.repeat().skip(1)], [2, 3]),
+}

@@ -1,0 +1,63 @@
+"""Every operator, and random chains of them, against the plain-Python model."""
+
+import model
+import pytest
+from contract import check_contract, check_values
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pipelines import VERBS, nested, series
+
+import jaxflow as jf
+
+SOURCES = {
+    "empty": lambda data: data.from_arrays(nested(0)),
+    "one": lambda data: data.range(1),
+    "nested": lambda data: data.from_segments([nested(9), nested(0), nested(1), nested(7, 100)]),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_sources(source):
+    check_contract(SOURCES[source](jf.data), SOURCES[source](model))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("verb", VERBS)
+def test_each_operator(verb, source):
+    if (verb, source) == ("mix", "empty"):
+        with pytest.raises(ValueError, match="ends after 0 elements"):
+            VERBS[verb](jf.data, SOURCES[source](jf.data))
+    else:
+        check_contract(*(VERBS[verb](data, SOURCES[source](data)) for data in (jf.data, model)))
+
+
+def build(lengths, verbs):
+    """The chain in jaxflow and in the model, leaving out the verbs that both refuse."""
+    ds, expected = series(jf.data, lengths), series(model, lengths)
+    for verb in verbs:
+        try:
+            longer = VERBS[verb](jf.data, ds)
+        except ValueError:
+            with pytest.raises(model.Refused):
+                VERBS[verb](model, expected)
+            continue
+        if not ds:  # Nothing is left to have lost its boundaries.
+            expected.tags -= {"lost"}
+        ds, expected = longer, VERBS[verb](model, expected)
+    return ds, expected
+
+
+lengths = st.lists(st.integers(0, 14), min_size=1, max_size=4)
+chains = st.lists(st.sampled_from(list(VERBS)), min_size=2, max_size=6)
+
+
+@settings(max_examples=25)
+@given(lengths, chains)
+def test_random_chains_keep_the_whole_contract(lengths, verbs):
+    check_contract(*build(lengths, verbs))
+
+
+@settings(max_examples=150)
+@given(lengths, chains)
+def test_random_chains_give_the_right_values(lengths, verbs):
+    check_values(*build(lengths, verbs))

@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxflow as jf
+from jaxflow.data import Masked, masked_mean
+
+
+def accumulate(totals, batch):
+    count = batch.mask.sum()
+    return totals[0] + masked_mean(batch) * count, totals[1] + count
+
+
+@pytest.mark.parametrize("size", [*range(1, 13), 64])
+def test_the_masked_mean_of_range_ten(size):
+    ds = jf.data.range(10).batch(size, drop_remainder=False)
+    assert masked_mean(ds.batch(len(ds))[0]) == pytest.approx(4.5)
+    (total, count), _ = jf.control.fold(accumulate, (0.0, 0), ds)
+    assert (total, count) == (pytest.approx(45), 10)
+
+
+def test_the_mean_spans_devices_even_where_one_has_only_padding():
+    lanes = jf.data.range(10).batch(3, drop_remainder=False).batch(8, drop_remainder=False)[0]
+    means = jax.pmap(lambda lane: masked_mean(lane, axis_name="d"), "d")(lanes)
+    assert means.tolist() == pytest.approx([4.5] * 8)
+
+
+def test_padding_does_no_harm():
+    mask = np.array([True, False])
+    assert masked_mean({"x": np.array([[1, 3], [np.nan, np.inf]])}, mask) == {"x": 2}
+    assert masked_mean(np.array([np.nan, 1]), np.zeros(2, bool)) == 0
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(200, np.uint8), (2**30, np.int32), (512, np.float16), (3, jnp.bfloat16)]
+)
+def test_narrow_dtypes_do_not_overflow(value, dtype):
+    assert masked_mean(np.full(1024, value, dtype), np.ones(1024, bool)) == value
+
+
+def test_masks_combine_and_never_nest():
+    windows = jf.data.range(3).sliding_window(2, drop_remainder=False)
+    value, mask = windows.batch(2, drop_remainder=False)[1]
+    assert (value.tolist(), mask.tolist()) == ([[2, 0], [0, 0]], [[True, False], [False, False]])
+    numbers, inner = windows.enumerate().batch(2, drop_remainder=False)[1]
+    assert (numbers.value.tolist(), numbers.mask.tolist()) == ([2, 0], [True, False])
+    assert inner.mask.tolist() == mask.tolist()
+
+
+def test_map_receives_the_whole_masked():
+    counts = jf.data.range(5).batch(3, drop_remainder=False).map(lambda batch: batch.mask.sum())
+    assert [int(count) for count in counts] == [3, 2]
+
+
+def test_misuse_is_named():
+    with pytest.raises(ValueError, match=r"shape \(3,\) does not cover .* \(2, 3\)"):
+        masked_mean(Masked(np.zeros((2, 3)), np.ones(3, bool)))
+    with pytest.raises(TypeError, match="boolean"):
+        masked_mean(np.zeros(3), np.ones(3))
+    with pytest.raises(TypeError, match="either"):
+        masked_mean(np.zeros(3))

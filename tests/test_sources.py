@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, values
+
+import jaxflow as jf
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        (np.array([-(2**31), 2**31 - 1]), np.int32),
+        (np.array([0, 2**32 - 1], np.uint64), np.uint32),
+        (np.array([np.inf, np.nan, 1e38, 1e-300]), np.float32),
+        (np.array([1 + 2j]), np.complex64),
+        (np.array([1, 2], ">i4"), np.int32),
+        (np.array([1.5], jnp.bfloat16), jnp.bfloat16),
+        (np.asfortranarray(np.eye(3, dtype=np.float16))[::-1], np.float16),
+        (np.zeros((2, 0)), np.float32),
+        (np.ma.array([1, 2]), np.int32),
+    ],
+)
+def test_values_arrive_intact(given, kept):
+    assert_same(jf.data.from_arrays(given).batch(len(given))[0], np.asarray(given).astype(kept))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        np.array([0, 2**31]),
+        np.array([0, -(2**31) - 1]),
+        np.array([0, 2**32], np.uint64),
+        np.array([np.inf, -1e39]),
+        np.array([0, 1e39j]),
+    ],
+)
+def test_values_that_do_not_fit_are_refused(given):
+    for build in (
+        lambda: jf.data.from_arrays({"id": given}),
+        lambda: jf.data.from_segments([{"id": given[:1]}, {"id": given}]),
+        lambda: jf.data.range(1).map(lambda _: {"id": given}),
+    ):
+        with pytest.raises(ValueError, match="jax_enable_x64") as error:
+            build()
+        assert f"['id'] holds {given[1]}" in str(error.value)
+    with jax.enable_x64(True):
+        assert_same(jf.data.from_arrays(given).batch(2)[0], given)
+
+
+def test_overwriting_the_callers_array_changes_nothing():
+    raw = np.zeros(4096 + 16, np.float32)
+    aligned = raw[-raw.ctypes.data % 64 // 4 :][:4096]  # JAX would alias this one
+    ds = jf.data.from_arrays(aligned)
+    aligned[:] = 1
+    assert not any(values(ds))
+
+
+def test_a_device_array_is_not_copied():
+    array = jnp.arange(5)
+    assert jax.tree.leaves(jf.data.from_arrays(array).batch(5))[0] is array
+
+
+@pytest.mark.parametrize(
+    ("tree", "error", "message"),
+    [
+        ({"a": np.zeros(3), "b": np.zeros(2)}, ValueError, r"\['b'\] has 2 rows but \['a'\] has 3"),
+        ([1, 2, 3], ValueError, "np.asarray"),
+        ({}, ValueError, "no arrays"),
+        (np.array(["a"]), TypeError, "dtype <U1"),
+        (np.array([None]), TypeError, "dtype object"),
+        (np.array(["2020"], "datetime64[D]"), TypeError, "datetime64"),
+        (np.array([1], "timedelta64[D]"), TypeError, "timedelta64"),
+        (np.ma.array([1, 2], mask=[0, 1]), ValueError, "filled"),
+        (np.broadcast_to(np.int8(0), (2**31,)), ValueError, "2,147,483,648 rows"),
+    ],
+)
+def test_bad_arrays_are_named(tree, error, message):
+    with pytest.raises(error, match=message):
+        jf.data.from_arrays(tree)
