@@ -38,12 +38,15 @@ def scan(pipeline: Pipeline, blank: jax.Array) -> Contender:
     def step(total: jax.Array, batch: Batch) -> tuple[jax.Array, None]:
         return fetch_step(total, batch["x"]), None
 
-    # Pipeline.scan alone traces on every call, so it is given a jit of its own.
-    @nnx.jit(static_argnums=1)
-    def compiled(pipeline: Pipeline, steps: int) -> jax.Array:
-        return pipeline.scan(step, length=steps, init_carry=blank)[0]
+    # As a pure function: Pipeline.scan alone spends milliseconds a call in Python, and under
+    # nnx.jit it returns a copy of the source.
+    graph, state = nnx.split(pipeline)
 
-    return lambda steps: compiled(pipeline, steps)
+    @jax.jit(static_argnums=1)
+    def compiled(state: nnx.State, steps: int) -> jax.Array:
+        return nnx.merge(graph, state, copy=True).scan(step, length=steps, init_carry=blank)[0]
+
+    return lambda steps: compiled(state, steps)
 
 
 def main() -> None:

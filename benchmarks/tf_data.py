@@ -1,9 +1,11 @@
 """Against tf.data, as its guide writes windows and as an expert would."""
 
+from functools import partial
+
 import jax
 import tensorflow as tf
 
-from benchmarks.timing import Contender, compare, drain, heading
+from benchmarks.timing import Contender, compare_in_turns, drain, heading
 from benchmarks.workloads import WORKLOADS, Params, Workload, by_fold, train_step
 
 
@@ -39,15 +41,19 @@ def train_from(batches: tf.data.Dataset, start: Params) -> Contender:
     return train
 
 
+def loop_over(batches: tf.data.Dataset) -> Contender:
+    return drain(batches.as_numpy_iterator())
+
+
 def main() -> None:
     heading("tensorflow-cpu")
     for workload in WORKLOADS:
-        ds, params = workload.dataset(), workload.params()
+        ds, params, name = workload.dataset(), workload.params(), workload.name
         for build in (idiomatic, tuned):
-            peer = drain(build(workload).as_numpy_iterator())
-            compare("Python loop", f"tf.data, {build.__name__}", workload.name, peer, drain(ds))
-        peer = train_from(tuned(workload), params)
-        compare("training", "tf.data, tuned", workload.name, peer, by_fold(train_step, params, ds))
+            peer = partial(loop_over, build(workload))
+            compare_in_turns("Python loop", f"tf.data, {build.__name__}", name, peer, drain(ds))
+        peer = partial(train_from, tuned(workload), params)
+        compare_in_turns("training", "tf.data, tuned", name, peer, by_fold(train_step, params, ds))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 Contender = Callable[[int], Any]
 """Takes that many steps, and returns arrays that are ready once they are done."""
 
-ROUNDS = 7
+ROUNDS = 11
 ROUND_SECONDS = 0.3
 
 
@@ -40,9 +40,30 @@ def heading(*packages: str) -> None:
 
 def compare(task: str, peer: str, workload: str, theirs: Contender, ours: Contender) -> None:
     entries = [(contender, steps_per_round(contender)) for contender in (theirs, ours)]
-    rounds = [[seconds(c, steps) / steps for c, steps in entries] for _ in range(ROUNDS + 1)][1:]
-    slow, fast = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
-    print(f"| {task} | {peer} | {workload} | {slow:,.1f} | {fast:,.1f} | {slow / fast:,.2f} |", flush=True)
+    rounds = [[seconds(c, steps) / steps for c, steps in entries] for _ in range(ROUNDS + 1)]
+    report(task, peer, workload, rounds[1:])
+
+
+def compare_in_turns(
+    task: str, peer: str, workload: str, start_theirs: Callable[[], Contender], ours: Contender
+) -> None:
+    """For a peer with threads, which is started anew for each turn and stopped after it.
+
+    Left alive it would fill its buffers during our rounds, on our cores and off its own clock.
+    """
+
+    def turn(contender: Contender) -> list[float]:
+        steps = steps_per_round(contender)
+        return [seconds(contender, steps) / steps for _ in range(4)][1:]
+
+    turns = [zip(turn(start_theirs()), turn(ours), strict=True) for _ in range(3)]
+    report(task, peer, workload, [pair for pairs in turns for pair in pairs])
+
+
+def report(task: str, peer: str, workload: str, rounds: Iterable[Sequence[float]]) -> None:
+    theirs, ours = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
+    figures = f"{theirs:,.1f} | {ours:,.1f} | {theirs / ours:,.2f}"
+    print(f"| {task} | {peer} | {workload} | {figures} |", flush=True)
 
 
 def drain(batches: Iterable[Any]) -> Contender:

@@ -40,7 +40,9 @@ def repeat_last_value(_, past):
 def mean_squared_error(forecast, params, windows):
     def add(total, batch):
         (past, future), mask = batch
-        return total + jf.data.masked_mean((forecast(params, past) - future) ** 2, mask) * mask.sum()
+        return (
+            total + jf.data.masked_mean((forecast(params, past) - future) ** 2, mask) * mask.sum()
+        )
 
     total, _ = jf.control.fold(add, 0.0, windows.batch(256, drop_remainder=False))
     return total / len(windows)

@@ -19,7 +19,9 @@ def nested(n, offset=0):
 
 def series(data, lengths):
     starts = np.cumsum([0, *lengths], dtype=np.int32)
-    return data.from_segments([np.arange(n, dtype=np.int32) + starts[i] for i, n in enumerate(lengths)])
+    return data.from_segments(
+        [np.arange(n, dtype=np.int32) + starts[i] for i, n in enumerate(lengths)]
+    )
 
 
 def first_number(element):

@@ -37,7 +37,12 @@ def test_a_state_counts_across_word_boundaries(position):
     scanned, elements = jax.lax.scan(lambda s, _: ds.next(s)[::-1], state, length=5)
     last, folded = jf.control.fold(push, jnp.zeros(5, int), ds, state=state, steps=5)
     iterator = ds.iterate(state)
-    assert [int(next(iterator)) for _ in range(5)] == elements.tolist() == last.tolist() == expected[:5]
+    assert (
+        [int(next(iterator)) for _ in range(5)]
+        == elements.tolist()
+        == last.tolist()
+        == expected[:5]
+    )
     for end in (scanned, folded, iterator.state):
         assert ds.next(end)[0] == ds[position + 5] == expected[5]
 

@@ -26,7 +26,9 @@ def assert_uniform(outcomes, possible):
     assert 1e-4 < stats.chisquare(np.bincount(outcomes, minlength=possible)).pvalue < 1 - 1e-4
 
 
-@pytest.mark.parametrize("n", sorted({2**k + d for k in (1, 2, 3, 4, 8, 11, 16, 20) for d in (-1, 0, 1)}))
+@pytest.mark.parametrize(
+    "n", sorted({2**k + d for k in (1, 2, 3, 4, 8, 11, 16, 20) for d in (-1, 0, 1)})
+)
 def test_every_epoch_has_each_row_once(n):
     assert (np.sort(epochs(n, 3), axis=1) == np.arange(n)).all()
 

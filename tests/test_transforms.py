@@ -62,7 +62,9 @@ def shard_mapped(function):
 
 TRANSFORMS = {
     "vmap of jit": lambda f: jax.vmap(jax.jit(f)),
-    "nested vmap": lambda f: lambda x: jax.jit(jax.vmap(jax.vmap(f)))(x.reshape(2, 4)).reshape(8, 4, 3),
+    "nested vmap": lambda f: (
+        lambda x: jax.jit(jax.vmap(jax.vmap(f)))(x.reshape(2, 4)).reshape(8, 4, 3)
+    ),
     "pmap": jax.pmap,
     "shard_map": shard_mapped,
 }

@@ -88,7 +88,7 @@ def live_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
-@pytest.mark.parametrize(("batch", "ahead"), [(8, 32), (1024, 10), (16_384, 0)])
+@pytest.mark.parametrize(("batch", "ahead"), [(8, 32), (1024, 21), (16_384, 1)])
 def test_iteration_reads_ahead_within_its_budget(batch, ahead):
     ds = jf.data.from_arrays(ROWS).sliding_window(64).shuffle(0).repeat().batch(batch)
     one = batch * 64 * 3 * 4
@@ -96,7 +96,7 @@ def test_iteration_reads_ahead_within_its_budget(batch, ahead):
     next(iterator)
     assert live_bytes() - before < one  # the first batch waits for no other
     held = [live_bytes() - before for _ in itertools.islice(iterator, 6)]
-    assert ahead * one <= max(held) <= 16 * 2**20 + one
+    assert ahead * one <= max(held) <= 32 * 2**20 + one
 
 
 def test_fold_does_not_keep_a_step_or_its_arrays_alive():

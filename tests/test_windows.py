@@ -15,7 +15,9 @@ ERRORS = json.loads((RECORDED / "sliding_window_errors.json").read_text())
 
 def window(case):
     source = jf.data.from_arrays(np.arange(case["n"]))
-    return source.sliding_window(case["size"], case["shift"], case["stride"], case["drop_remainder"])
+    return source.sliding_window(
+        case["size"], case["shift"], case["stride"], case["drop_remainder"]
+    )
 
 
 @pytest.mark.parametrize("n", sorted({case["n"] for case in CASES}))
@@ -30,7 +32,9 @@ def test_windows_are_tensorflows(n):
         if case["drop_remainder"]:
             assert windows.tolist() == case["windows"], case
         else:
-            assert [row[real].tolist() for row, real in zip(*windows, strict=True)] == case["windows"]
+            assert [row[real].tolist() for row, real in zip(*windows, strict=True)] == case[
+                "windows"
+            ]
             assert not windows.value[~windows.mask].any()
 
 

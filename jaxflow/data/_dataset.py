@@ -13,7 +13,17 @@ from jaxflow.data._arguments import (
     whole_number,
 )
 from jaxflow.data._spec import Element
-from jaxflow.data.indexed import batch, cache, combine, maps, order, reading, slicing, split, windows
+from jaxflow.data.indexed import (
+    batch,
+    cache,
+    combine,
+    maps,
+    order,
+    reading,
+    slicing,
+    split,
+    windows,
+)
 from jaxflow.data.indexed.base import Operator, pytree
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import State

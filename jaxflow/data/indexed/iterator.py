@@ -11,7 +11,7 @@ from jaxflow.data.indexed import blocks, reading, wide
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.reading import State
 
-_BLOCK_BYTES = 8 * 2**20
+_BLOCK_BYTES = 16 * 2**20
 # A block is unrolled, so that no element is copied out of a stack; these bound its compile time.
 _BLOCK_OPERATIONS = 128
 _MAX_BLOCK = 32
@@ -20,7 +20,7 @@ _MAX_BLOCK = 32
 class Iterator:
     """A Python iterator over a dataset, from `iter(ds)` or `ds.iterate(state)`.
 
-    It reads up to two blocks ahead, each at most 8 MiB or one element, and starts no thread.
+    It reads up to two blocks ahead, each at most 16 MiB or one element, and starts no thread.
     """
 
     def __init__(self, operator: Operator, state: State) -> None:
@@ -40,20 +40,22 @@ class Iterator:
 
     def __next__(self) -> Element:
         _refuse_in_trace()
-        if len(self._ready) <= self._block_size:
-            self._read_ahead()
+        # Keeping a whole block in hand lets the device fill the next while this one is used.
+        while len(self._ready) <= self._block_size and self._read_ahead():
+            pass
+        if not self._ready:
+            if self._operator.outline.endless:
+                raise reading.past_the_end("iterate", self._operator.outline)
+            raise StopIteration
         self._consumed += 1
         return self._ready.popleft()
 
-    def _read_ahead(self) -> None:
+    def _read_ahead(self) -> bool:
+        """Fetches more elements, if there are any."""
         operator = self._operator
         position = self._consumed + len(self._ready)
         if position == operator.size:
-            if self._ready:
-                return
-            if operator.outline.endless:
-                raise reading.past_the_end("iterate", operator.outline)
-            raise StopIteration
+            return False
         if position == self._start:
             # One element compiles and computes much sooner than a block, and may be all we need.
             self._ready.append(reading.fetch(operator, reading.state_at(position))[0])
@@ -61,6 +63,7 @@ class Iterator:
             block = _fetch_block(operator, jax.device_put(wide.words_of(position)))
             self._ready.extend(block[: operator.size - position])
             self._block_size = len(block)
+        return True
 
 
 @jax.jit
