@@ -8,10 +8,11 @@ import jax
 def require_unchanged(verb: str, before: Any, after: Any) -> None:
     """Raises unless a step returned a carry of the structure, shapes and dtypes it was given."""
     named, structure = jax.tree.flatten_with_path(before)
-    if jax.tree.structure(after) != structure:
+    returned: object = jax.tree.structure(after)
+    if returned != structure:
         raise TypeError(
             f"{verb}: step was given a carry {structure} but returned "
-            f"{jax.tree.structure(after)}. Return the new carry, with the same structure."
+            f"{returned}. Return the new carry, with the same structure."
         )
     for (path, old), new in zip(named, jax.tree.leaves(after), strict=True):
         old, new = jax.typeof(old), jax.typeof(new)

@@ -49,10 +49,7 @@ def fold(
         reading.require_state("fold", state)
     elif reading.consumed("fold", outline, state) + limit > outline.size and outline.endless:
         raise reading.past_the_end("fold", outline)
-    result: tuple[Carry, State] = _compiled(step)(
-        carry, operator, state, jax.device_put(wide.words_of(limit))
-    )
-    return result
+    return _compiled(step)(carry, operator, state, jax.device_put(wide.words_of(limit)))
 
 
 @once_per_function

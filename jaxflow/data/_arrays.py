@@ -116,8 +116,7 @@ def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
     for culprit, array in pieces:
         _copy_checked(culprit, np.asarray(array), joined[start : start + len(array)])
         start += len(array)
-    placed: jax.Array = jax.device_put(joined)
-    return placed
+    return jax.device_put(joined)
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

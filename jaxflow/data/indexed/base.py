@@ -109,7 +109,8 @@ ENDLESS_REMEDY = (
 )
 
 
-class Request(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Request:
     """Which elements to fetch, and in which epoch; both are uint64 arrays of one shape.
 
     With `run`, each index stands for that many elements, `stride` apart, along a new last axis.
@@ -135,8 +136,8 @@ class Request(NamedTuple):
         """The same request with no run that could cross a boundary."""
         return self if self.in_one_segment else self.each()
 
-    def at(self, index: jax.Array) -> "Request":
-        return self._replace(index=index)
+    def at(self, index: jax.Array, **changes: Any) -> "Request":
+        return dataclasses.replace(self, index=index, **changes)
 
 
 @pytree

@@ -79,7 +79,7 @@ def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
     salts = (np.arange(1, _rounds(size) + 1) * (GOLDEN >> 32)).astype(u32).reshape(-1, 2)
     blank = low * u32(0)  # Under shard_map, a carry must vary over devices from the start.
     # A real loop: unrolled, XLA copies all the rounds into every read that uses their result.
-    (row, column), _ = jax.lax.scan(two_rounds, (row + blank, column + blank), salts)
+    (row, column), _ = jax.lax.scan(two_rounds, (row + blank, column + blank), jnp.asarray(salts))
     return row.astype(u64) * u64(width) + column.astype(u64)
 
 

@@ -42,7 +42,7 @@ class Repeat(Unary):
         # Numbering passes like digits makes repeat(a).repeat(b) the same as repeat(a * b).
         base = hashing.GOLDEN if self.count is None else self.count
         epoch = request.epoch * u64(base) + passes
-        return self.upstream.locate(request._replace(index=index, epoch=epoch))
+        return self.upstream.locate(request.at(index, epoch=epoch))
 
     def segments(self) -> Segments:
         return self.upstream.segments().repeat(self.size)
@@ -54,7 +54,7 @@ class Epoch(Unary):
 
     def locate(self, request: Request) -> Plan:
         epoch = jnp.broadcast_to(wide.unpack(self.number), request.index.shape)
-        return self.upstream.locate(request._replace(epoch=epoch))
+        return self.upstream.locate(request.at(request.index, epoch=epoch))
 
 
 def shuffle(upstream: Operator, key: jax.Array) -> Operator:

@@ -26,8 +26,7 @@ class State(NamedTuple):
 
 
 def state_at(position: int) -> State:
-    state: State = jax.device_put(State(wide.words_of(position), np.False_))  # type: ignore[arg-type]
-    return state
+    return State(*jax.device_put((wide.words_of(position), np.False_)))
 
 
 def require_state(verb: str, state: Any) -> None:
@@ -75,8 +74,7 @@ def next_element(operator: Operator, state: State) -> tuple[Element, State]:
         require_state("next", state)
     elif consumed("next", operator.outline, state) == operator.size:
         raise past_the_end("next", operator.outline)
-    result: tuple[Element, State] = fetch(operator, state)
-    return result
+    return fetch(operator, state)
 
 
 @jax.jit
@@ -96,8 +94,7 @@ def fetch(operator: Operator, state: State) -> tuple[Element, State]:
 def is_done(outline: Outline, state: State) -> jax.Array:
     if not is_tracing():
         finished = consumed("done", outline, state) == outline.size and not outline.endless
-        answer: jax.Array = jax.device_put(np.bool_(finished))
-        return answer
+        return jax.device_put(np.bool_(finished))
     require_state("done", state)
     if outline.endless:
         return jnp.asarray(state.overrun)

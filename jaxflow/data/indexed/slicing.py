@@ -23,7 +23,7 @@ class Slice(Unary):
     def locate(self, request: Request) -> Plan:
         index = request.index * u64(self.step) + u64(self.start)
         stride = request.stride * self.step if (request.run or 1) > 1 else 1
-        return self.upstream.locate(request._replace(index=index, stride=stride))
+        return self.upstream.locate(request.at(index, stride=stride))
 
     def segments(self) -> Segments:
         if self.step > 1:

@@ -1,0 +1,68 @@
+"""Runs every example in the docstrings, the README, docs/ and examples/."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxflow as jf
+
+ROOT = Path(__file__).parent.parent
+MODULES = [module.name for module in pkgutil.walk_packages(jf.__path__, "jaxflow.")]
+DOCTESTS = [
+    test
+    for name in MODULES
+    for test in doctest.DocTestFinder().find(
+        importlib.import_module(name), globs={"jf": jf, "jax": jax, "jnp": jnp, "np": np}
+    )
+    if test.examples
+]
+PAGES = [
+    page
+    for page in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
+def test_docstring(test):
+    assert doctest.DocTestRunner(verbose=False).run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    assert any("assert " in block for block in blocks)
+    exec(compile("\n".join(blocks), str(page), "exec"), {})
+
+
+def run_example(name, argument, capsys):
+    runpy.run_path(str(ROOT / "examples" / name))["main"](argument)
+    return capsys.readouterr().out
+
+
+def test_the_forecaster_beats_its_baseline(tmp_path, capsys):
+    from vega_datasets import local_data
+
+    output = run_example("forecast.py", tmp_path / "plot.png", capsys)
+    errors = {name: float(error) for name, error in re.findall(r"(\w+): ([\d.]+) F", output)}
+    hours = local_data.seattle_temps()["temp"].to_numpy()[-1752 - 24 :]  # a fifth, and a day more
+    days = np.lib.stride_tricks.sliding_window_view(np.abs(hours[24:] - hours[:-24]), 24)
+    assert errors["yesterday"] == pytest.approx(days.mean(), abs=6e-4)
+    assert errors["model"] < errors["yesterday"] / 2
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_dlinear_reproduces_the_paper(third_party_data, capsys):
+    output = run_example("dlinear.py", third_party_data / "data/ETTh1.csv", capsys)
+    assert "8209 training, 2785 validation and 2785 test windows" in output
+    assert "repeat last value: test MSE 1.29437" in output
+    assert float(re.search(r"DLinear: test MSE (\S+)", output)[1]) <= 0.385
