@@ -1,14 +1,15 @@
 """What jaxflow needs to know about JAX traces, and how it caches them."""
 
-import inspect
+import functools
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
 AnyFunction = Callable[..., Any]
+T = TypeVar("T")
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
@@ -19,32 +20,29 @@ def is_tracing() -> bool:
     return not get_opaque_trace_state() == _EAGER  # noqa: SIM201 (the type defines only __eq__)
 
 
-def identity(function: AnyFunction) -> Hashable:
-    """A token for this very function, valid while it lives."""
-    if inspect.ismethod(function):  # `obj.method` is a new object on every access
-        return id(function.__self__), id(function.__func__)
-    return id(function)
+def varying_axes(value: Any) -> frozenset[Any]:
+    """The `shard_map` axes along which a value differs between devices."""
+    return jax.typeof(value).manual_axis_type.varying
 
 
-def once_per_function(
-    build: Callable[[AnyFunction], AnyFunction],
-) -> Callable[[AnyFunction], AnyFunction]:
-    """Caches `build(function)` for as long as the caller keeps `function` alive.
+def referable(function: AnyFunction) -> AnyFunction:
+    """The function itself or, if it cannot be weakly referenced, a wrapper that can."""
+    return function if type(function).__weakrefoffset__ else functools.partial(function)
 
-    A static jit argument would pin every lambda ever passed, with the arrays it closes over.
+
+def once_per_function(build: Callable[[AnyFunction], T]) -> Callable[[AnyFunction], T]:
+    """Caches `build(function)` by identity, for as long as the caller keeps `function` alive.
+
+    `function` must be `referable`, and `build` gets a weak proxy of it. A static jit argument
+    would instead pin every lambda ever passed, with the arrays that it closes over.
     """
-    cache: dict[Hashable, AnyFunction] = {}
+    cache: dict[int, T] = {}
 
-    def lookup(function: AnyFunction) -> AnyFunction:
-        token = identity(function)
+    def lookup(function: AnyFunction) -> T:
+        token = id(function)
         if token not in cache:
-            refer: Any = weakref.WeakMethod if inspect.ismethod(function) else weakref.ref
-            try:
-                reference = refer(function, lambda _: cache.pop(token, None))
-            except TypeError:  # Cannot be weakly referenced, so it stays pinned.
-                cache[token] = build(lambda *args: function(*args))
-            else:
-                cache[token] = build(lambda *args: reference()(*args))
+            cache[token] = build(weakref.proxy(function))
+            weakref.finalize(function, cache.pop, token, None)
         return cache[token]
 
     return lookup

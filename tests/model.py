@@ -204,6 +204,7 @@ class Model:
     def split(self, fractions, key=None, context=0):
         refuse_if({"shuffled", "repeated", "overlaps"} & self.tags)
         refuse_if(context and (key is not None or "lost" in self.tags))
+        refuse_if(key is not None and "lends" in self.tags)
         whole = self
         if key is not None:
 
@@ -217,15 +218,19 @@ class Model:
             def generate(e):
                 items = list(whole.generate(e))
                 for segment in [items] if "lost" in whole.tags else segments(items):
+                    on_loan = sum(x.lent for x in segment)
+                    own = len(segment) - on_loan
                     start, stop = (
-                        math.floor(math.fsum(fractions[:n]) * len(segment) + 0.5)
+                        on_loan + math.floor(math.fsum(fractions[:n]) * own + 0.5)
                         for n in (number, number + 1)
                     )
                     if start < stop:
                         lent = [x._replace(lent=True) for x in segment[:start]]
-                        yield from marked(lent[max(start - context, 0) :] + segment[start:stop])
+                        lent = lent[max(start - context, 0) :] if number else lent
+                        yield from marked(lent + segment[start:stop])
 
-            return whole.then(generate)
+            lends = any(x.lent for x in generate(0))
+            return whole.then(generate, ["lends"] * lends, ["lends"] * ("lost" not in whole.tags))
 
         return [part(number) for number in builtins.range(len(fractions))]
 

@@ -25,7 +25,7 @@ def test_sources(source):
 @pytest.mark.parametrize("verb", VERBS)
 def test_each_operator(verb, source):
     if (verb, source) == ("mix", "empty"):
-        with pytest.raises(ValueError, match="ends after 0 elements"):
+        with pytest.raises(ValueError, match="input 0 is empty"):
             VERBS[verb](jf.data, SOURCES[source](jf.data))
     else:
         check_contract(*(VERBS[verb](data, SOURCES[source](data)) for data in (jf.data, model)))

@@ -61,7 +61,7 @@ def test_forward_derivatives():
         (lambda ds: fold(jnp.add, 0, ds, steps=-1), ValueError, "steps is -1"),
         (lambda ds: fold(jnp.add, 0, ds, steps=1e3), TypeError, "steps is 1000.0"),
         (lambda ds: fold(jnp.add, 0, [1, 2]), TypeError, "list where a Dataset"),
-        (lambda ds: fold(ds, 0, jnp.add), TypeError, r"fold\(step, carry, ds\)"),
+        (lambda ds: fold(ds, 0, jnp.add), TypeError, "function first"),
         (lambda ds: fold(lambda c, x: (c, x), 0, ds), TypeError, "same structure"),
         (
             lambda ds: fold(lambda c, x: {"w": c["w"] / 2}, {"w": np.int32(1)}, ds),

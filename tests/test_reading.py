@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import itertools
 
@@ -46,7 +47,7 @@ def test_every_eager_use_of_an_overrun_state_raises():
 
 def test_wrong_states_are_named():
     ds = jf.data.range(3)
-    with pytest.raises(TypeError, match="state is a tuple"):
+    with pytest.raises(TypeError, match="state has type tuple"):
         ds.next(ds.next(ds.init()))
     with pytest.raises(ValueError, match=r"uint32\[4,2\]"):
         ds.next(jax.vmap(lambda _: ds.init())(jnp.arange(4)))
@@ -70,35 +71,10 @@ def test_a_dataset_is_immutable():
         jf.data.range(3).anything = 1
 
 
-def test_map_decides_the_dtype():
-    ds = jf.data.from_arrays(np.arange(4, dtype=np.uint8)).map(lambda x: (x / 2, x > 1, 7))
-    assert_same(
-        ds.batch(4)[0],
-        (np.float32([0, 0.5, 1, 1.5]), np.array([False, False, True, True]), np.int32([7] * 4)),
-    )
-
-
-def test_a_map_sees_its_variables_as_they_were_when_it_was_added():
-    datasets = []
-    for scale in (1, 10):
-        datasets.append(jf.data.range(3).map(lambda x: x * scale))  # noqa: B023
-    assert [values(ds) for ds in datasets] == [[0, 1, 2], [0, 10, 20]]
-
-
-def test_functions_are_told_apart_by_identity():
-    class Scale:
-        def __init__(self, factor):
-            self.factor = factor
-
-        def __eq__(self, other):
-            return True
-
-        def __call__(self, x):
-            return x * self.factor
-
-    for factor in range(4):
-        assert values(jf.data.range(2).map(Scale(factor))) == [0, factor]
-        assert values(jf.data.range(2).map(Scale(factor).__call__)) == [0, factor]
+def test_a_copied_iterator_goes_its_own_way():
+    iterator = iter(jf.data.range(6))
+    assert [int(next(iterator)) for _ in range(2)] == [0, 1]
+    assert [int(x) for x in copy.copy(iterator)] == [int(x) for x in iterator] == [2, 3, 4, 5]
 
 
 def test_cache_computes_each_block_once_and_no_more():

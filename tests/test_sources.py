@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_same, values
 
@@ -78,3 +79,37 @@ def test_a_device_array_is_not_copied():
 def test_bad_arrays_are_named(tree, error, message):
     with pytest.raises(error, match=message):
         jf.data.from_arrays(tree)
+
+
+def test_a_frame_is_refused_if_its_integers_would_be_rounded():
+    frame = pd.DataFrame({"id": [7, 2**24 + 1], "x": [0.5, 1.0]})
+    assert values(jf.data.from_arrays(frame[:1])) == [[7, 0.5]]
+    with pytest.raises(ValueError, match="16777217 in column 'id'"):
+        jf.data.from_arrays(frame)
+    assert values(jf.data.from_arrays(dict(frame)))["id"] == [7, 2**24 + 1]
+
+
+def test_64_bit_data_is_not_read_with_x64_off():
+    small = jf.data.range(2)
+    with jax.enable_x64(True):
+        datasets = [
+            jf.data.from_arrays(np.array([2**40 + 1])).map(lambda x: x > 1),
+            jf.data.range(2**40),
+            small.map(lambda x: x + np.int64(2**40)),
+        ]
+    for ds in datasets:
+        with pytest.raises(ValueError, match="x64 is now off"):
+            ds[0]
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_source_may_be_sharded(kind):
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("d",), (kind,)), jax.P("d"))
+    ds = jf.data.from_arrays(jax.device_put(np.arange(8), sharding)).map(jnp.negative)
+    assert sorted(values(ds.shuffle(0))) == list(range(-7, 1))
+    assert jf.control.fold(jnp.add, 0, ds)[0] == -28
+
+
+def test_segments_stay_on_their_device():
+    series = jax.device_put(np.arange(3), jax.devices()[2])
+    assert jf.data.from_segments([series, series])[4].devices() == {jax.devices()[2]}

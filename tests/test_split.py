@@ -30,6 +30,14 @@ def test_lent_rows_stay_lent_in_a_second_split():
     assert values(second.forecast_windows(2, 1))[1] == [[n] for n in range(14, 20)]
 
 
+@pytest.mark.parametrize("halves", [[0.5, 0.5], [20, 20]])
+def test_splitting_twice_is_splitting_in_three(halves):
+    ds = jf.data.range(200)
+    twice = ds.split([0.8, 0.2], context=30)[1].split(halves, context=30)
+    for part, same in zip(twice, ds.split([0.8, 0.1, 0.1], context=30)[1:], strict=True):
+        assert values(part.forecast_windows(8, 2)) == values(same.forecast_windows(8, 2))
+
+
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=5), st.data())
 def test_counts_are_exact_and_shared_fairly_among_segments(lengths, data):

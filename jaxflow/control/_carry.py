@@ -4,6 +4,8 @@ from typing import Any
 
 import jax
 
+from jaxflow._tracing import varying_axes
+
 
 def require_unchanged(verb: str, before: Any, after: Any) -> None:
     """Raises unless a step returned a carry of the structure, shapes and dtypes it was given."""
@@ -15,6 +17,11 @@ def require_unchanged(verb: str, before: Any, after: Any) -> None:
             f"{returned}. Return the new carry, with the same structure."
         )
     for (path, old), new in zip(named, jax.tree.leaves(after), strict=True):
+        if axes := tuple(varying_axes(new) - varying_axes(old)):
+            raise TypeError(
+                f"{verb}: under shard_map, step makes carry{jax.tree_util.keystr(path)} vary over "
+                f"{axes}. Start it as jax.lax.pcast(value, {axes}, to='varying')."
+            )
         old, new = jax.typeof(old), jax.typeof(new)
         # A Python scalar takes the dtype that the step gives it, as in lax.scan.
         if old.shape != new.shape or (old.dtype != new.dtype and not old.weak_type):

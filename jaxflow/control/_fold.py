@@ -7,7 +7,7 @@ import jax
 
 from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
 from jaxflow.control._carry import require_unchanged
-from jaxflow.data._arguments import MAX_COUNT, integer_scalar
+from jaxflow.data._arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import reading, wide
@@ -37,8 +37,7 @@ def fold(
     >>> int(total), int(jf.control.fold(jnp.add, total, ds, state=state)[0])
     (6, 45)
     """
-    if not callable(step):
-        raise TypeError(f"fold: step is {step!r:.60}. Call fold(step, carry, ds).")
+    step = function("fold", "step", step)
     operator = operator_of("fold", ds)
     outline = operator.outline
     if steps is None and outline.endless:

@@ -1,11 +1,15 @@
 """Checks of the numbers and keys that users pass."""
 
 import operator
+from collections.abc import Mapping, Set
+from numbers import Real
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxflow._tracing import AnyFunction, referable
 
 Key = int | np.integer[Any] | jax.Array | np.ndarray[Any, Any]
 
@@ -47,6 +51,24 @@ def flag(verb: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
+def function(verb: str, name: str, value: Any) -> AnyFunction:
+    if not callable(value):
+        raise TypeError(f"{verb}: {name} is {value!r:.60}. Pass the function first.")
+    return referable(value)
+
+
+def reals(verb: str, name: str, value: Any, example: str) -> list[Any]:
+    """A sequence of concrete numbers, as Python ints and floats."""
+    ordered = not isinstance(value, Mapping | Set)
+    try:
+        numbers = [np.asarray(item).item() for item in value] if ordered else None
+    except (TypeError, ValueError):
+        numbers = None
+    if numbers is None or not all(isinstance(x, Real) and not isinstance(x, bool) for x in numbers):
+        raise TypeError(f"{verb}: {name} is {value!r}. Pass a list of numbers, such as {example}.")
+    return [x if isinstance(x, int) else float(x) for x in numbers]
+
+
 def key_words(verb: str, key: Any) -> jax.Array:
     """The uint32 data of a key. Seed `s` has the data of a default `jax.random.key(s)`."""
     if isinstance(key, jax.Array | np.ndarray):
@@ -58,7 +80,9 @@ def key_words(verb: str, key: Any) -> jax.Array:
             return jax.random.key_data(key)
         if key.dtype == np.uint32 and key.shape in ((2,), (4,)):  # from jax.random.PRNGKey
             return jnp.array(key)
-    seed = integer_scalar(verb, "key (a JAX key or a seed)", key, minimum=-MAX_COUNT)
+    elif not isinstance(key, int | np.integer):
+        raise TypeError(f"{verb}: key is {key!r:.60}. Pass a JAX key, or a seed such as 0.")
+    seed = integer_scalar(verb, "the seed", key, minimum=-MAX_COUNT)
     if not isinstance(seed, int):
         return jnp.stack([jnp.uint32(0), seed.astype(jnp.uint32)])
     if not 0 <= seed < 2**32:

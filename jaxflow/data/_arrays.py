@@ -75,7 +75,21 @@ def _as_array(culprit: str, leaf: Any) -> AnyArray:
         )
     if isinstance(array, np.ndarray):
         _require_numbers(culprit, array)
+        if array.ndim == 2 and array.dtype.kind == "f" and hasattr(leaf, "dtypes"):
+            _require_exact_columns(culprit, leaf, array)
     return array
+
+
+def _require_exact_columns(culprit: str, frame: Any, array: np.ndarray[Any, Any]) -> None:
+    """A data frame with any float column has become all floats, its integer ids included."""
+    exact_up_to = 2 ** (np.finfo(_dtype(array)).nmant + 1)
+    for name, dtype, column in zip(frame.columns, frame.dtypes, array.T, strict=True):
+        largest = np.abs(column).max(initial=0)
+        if getattr(dtype, "kind", None) in ("i", "u") and largest >= exact_up_to:
+            raise ValueError(
+                f"{culprit} has integers as large as {largest:.0f} in column {name!r}, which "
+                f"{_dtype(array)} would round. Pass a dict of columns, such as dict(frame)."
+            )
 
 
 def _require_numbers(culprit: str, array: np.ndarray[Any, Any]) -> None:
@@ -105,7 +119,12 @@ def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
     arrays = [array for _, array in pieces]
     first = arrays[0]
     if len(arrays) == 1 and isinstance(first, jax.Array):
-        return narrowed(*pieces[0]) if jax.typeof(first).weak_type else first
+        kind = jax.typeof(first)
+        if any(kind.sharding.spec):  # JAX cannot gather across an Explicit axis.
+            first = jax.reshard(
+                first, getattr(first, "sharding", kind.sharding).update(spec=jax.P())
+            )
+        return jnp.asarray(first, first.dtype) if kind.weak_type else first
     traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
     if traced or jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
         return jnp.concatenate([narrowed(*piece) for piece in pieces])
@@ -116,7 +135,8 @@ def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
     for culprit, array in pieces:
         _copy_checked(culprit, np.asarray(array), joined[start : start + len(array)])
         start += len(array)
-    return jax.device_put(joined)
+    placed = isinstance(first, jax.Array) and first.committed and first.is_fully_replicated
+    return jax.device_put(joined, getattr(first, "sharding", None) if placed else None)
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

@@ -1,9 +1,11 @@
 """Functions that make a dataset from arrays, or from other datasets."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxflow.data._arguments import whole_number
+import jax
+
+from jaxflow.data._arguments import reals, whole_number
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import combine, sources
@@ -22,7 +24,7 @@ def from_arrays(tree: Element) -> Dataset:
     >>> int(ds[-1]["label"])
     9
     """
-    return Dataset(sources.arrays("from_arrays", [tree]))
+    return _source("from_arrays", [tree])
 
 
 def from_segments(trees: Iterable[Element]) -> Dataset:
@@ -32,7 +34,7 @@ def from_segments(trees: Iterable[Element]) -> Dataset:
     >>> [window.tolist() for window in ds.sliding_window(2)]
     [[1, 2], [2, 3], [10, 20]]
     """
-    return Dataset(sources.arrays("from_segments", _listed("from_segments", "series", trees)))
+    return _source("from_segments", _listed("from_segments", "series", trees))
 
 
 def range(n: int) -> Dataset:
@@ -52,7 +54,7 @@ def zip(*datasets: Dataset) -> Dataset:
     """
     if len(datasets) == 1 and isinstance(datasets[0], list | tuple):
         raise TypeError("zip: got one sequence. Pass the datasets themselves, as in zip(a, b).")
-    return Dataset(combine.zip_inputs(_operators("zip", datasets)))
+    return _combined("zip", datasets, combine.zip_inputs)
 
 
 def concatenate(datasets: Iterable[Dataset]) -> Dataset:
@@ -61,7 +63,7 @@ def concatenate(datasets: Iterable[Dataset]) -> Dataset:
     >>> jf.data.concatenate([jf.data.range(2), jf.data.range(3)]).batch(5)[0].tolist()
     [0, 1, 0, 1, 2]
     """
-    return Dataset(combine.concatenate(_operators("concatenate", datasets)))
+    return _combined("concatenate", datasets, combine.concatenate)
 
 
 def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
@@ -71,18 +73,30 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
     >>> jf.data.mix([zeros, ones], [0.75, 0.25]).batch(8)[0].tolist()
     [0, 1, 0, 0, 0, 1, 0, 0]
     """
-    return Dataset(combine.mix(_operators("mix", datasets), weights))
+    shares = reals("mix", "weights", weights, "[0.7, 0.3]")
+    return _combined("mix", datasets, lambda inputs: combine.mix(inputs, shares))
 
 
-def _operators(verb: str, datasets: Iterable[Dataset]) -> list[Operator]:
-    return [operator_of(verb, dataset) for dataset in _listed(verb, "datasets", datasets)]
+def _source(verb: str, trees: list[Element]) -> Dataset:
+    parts = jax.tree.leaves(trees, is_leaf=lambda part: isinstance(part, Dataset))
+    if any(isinstance(part, Dataset) for part in parts):
+        raise TypeError(f"{verb}: got a Dataset. Pass arrays; zip and concatenate join datasets.")
+    return Dataset(sources.arrays(verb, trees))
+
+
+def _combined(
+    verb: str, datasets: Iterable[Dataset], build: Callable[[list[Operator]], Operator]
+) -> Dataset:
+    inputs = _listed(verb, "datasets", datasets)
+    operator = build([operator_of(verb, dataset) for dataset in inputs])
+    return Dataset(operator, tuple(f for dataset in inputs for f in dataset._functions))
 
 
 def _listed(verb: str, noun: str, items: Iterable[Any]) -> list[Any]:
     # These are iterable too, but not over what the caller meant.
     mistaken = isinstance(items, Dataset | Mapping | str) or hasattr(items, "shape")
     if mistaken or not isinstance(items, Iterable):
-        raise TypeError(f"{verb}: got a {type(items).__name__}. Pass a list of {noun}.")
+        raise TypeError(f"{verb}: got {type(items).__name__}. Pass a list of {noun}.")
     if not (listed := list(items)):
         raise ValueError(f"{verb}: got no {noun}. Pass at least one.")
     return listed

@@ -4,14 +4,19 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from jaxflow._tracing import AnyFunction
 from jaxflow.data._arguments import (
     MAX_COUNT,
     Key,
     flag,
+    function,
     integer_scalar,
     key_words,
+    reals,
     whole_number,
 )
+from jaxflow.data._function import Pinned
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import (
     batch,
@@ -24,7 +29,7 @@ from jaxflow.data.indexed import (
     split,
     windows,
 )
-from jaxflow.data.indexed.base import Operator, pytree
+from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import State
 
@@ -43,6 +48,10 @@ class Dataset:
     """
 
     _operator: Operator
+    _functions: tuple[Pinned, ...] = static(default=())
+
+    def _then(self, operator: Operator, *functions: AnyFunction) -> "Dataset":
+        return Dataset(operator, (*self._functions, *map(Pinned, functions)))
 
     # Reading
 
@@ -75,7 +84,7 @@ class Dataset:
         >>> int(next(it)), [int(x) for x in ds.iterate(it.state)]
         (0, [1, 2, 3])
         """
-        return Iterator(self._operator, self.init() if state is None else state)
+        return Iterator(self, self._operator, self.init() if state is None else state)
 
     def __iter__(self) -> Iterator:
         return self.iterate()
@@ -129,7 +138,7 @@ class Dataset:
             whole_number(verb, "stride", stride, minimum=1),
             padded=not flag(verb, "drop_remainder", drop_remainder),
         )
-        return Dataset(windows.windows(verb, self._operator, shape))
+        return self._then(windows.windows(verb, self._operator, shape))
 
     def forecast_windows(self, context: int, horizon: int, shift: int = 1) -> "Dataset":
         """`(past, future)` pairs: `context` elements, and the `horizon` that follow them.
@@ -144,7 +153,7 @@ class Dataset:
         context = whole_number(verb, "context", context, minimum=1)
         size = context + whole_number(verb, "horizon", horizon, minimum=1)
         shape = windows.Shape(size, whole_number(verb, "shift", shift, minimum=1), context=context)
-        return Dataset(windows.windows(verb, self._operator, shape))
+        return self._then(windows.windows(verb, self._operator, shape))
 
     def batch(self, size: int, drop_remainder: bool | None = None) -> "Dataset":
         """Groups neighbours along a new leading axis.
@@ -158,7 +167,7 @@ class Dataset:
         size = whole_number("batch", "size", size, minimum=1)
         if drop_remainder is not None:
             drop_remainder = flag("batch", "drop_remainder", drop_remainder)
-        return Dataset(batch.batch(self._operator, size, drop_remainder))
+        return self._then(batch.batch(self._operator, size, drop_remainder))
 
     # Order
 
@@ -170,7 +179,7 @@ class Dataset:
         >>> sorted(int(x) for x in jf.data.range(5).shuffle(0))
         [0, 1, 2, 3, 4]
         """
-        return Dataset(order.shuffle(self._operator, key_words("shuffle", key)))
+        return self._then(order.shuffle(self._operator, key_words("shuffle", key)))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` epochs, or endlessly many. Batches run across the seams; windows do not.
@@ -180,7 +189,7 @@ class Dataset:
         """
         if count is not None:
             count = whole_number("repeat", "count (None for endless)", count)
-        return Dataset(order.repeat(self._operator, count))
+        return self._then(order.repeat(self._operator, count))
 
     def epoch(self, n: int | jax.Array) -> "Dataset":
         """Pass `n` of `repeat()`, alone. `n` may be traced, and a new one never recompiles.
@@ -189,7 +198,7 @@ class Dataset:
         >>> int(ds.epoch(2)[7]) == int(ds.repeat()[207])
         True
         """
-        return Dataset(order.epoch(self._operator, integer_scalar("epoch", "n", n)))
+        return self._then(order.epoch(self._operator, integer_scalar("epoch", "n", n)))
 
     # Computing
 
@@ -199,7 +208,8 @@ class Dataset:
         >>> float(jf.data.range(4).map(lambda x: x / 2)[3])
         1.5
         """
-        return Dataset(maps.map_elements(self._operator, f))
+        f = function("map", "f", f)
+        return self._then(maps.map_elements(self._operator, f), f)
 
     def random_map(self, f: Callable[[Element, jax.Array], Element], key: Key) -> "Dataset":
         """Applies `f(element, key)`, with a key of its own for each element and epoch.
@@ -208,7 +218,8 @@ class Dataset:
         >>> bool(noisy[3] == noisy.batch(2)[1][1]), bool(noisy[3] == noisy.epoch(1)[3])
         (True, False)
         """
-        return Dataset(maps.random_map(self._operator, f, key_words("random_map", key)))
+        f = function("random_map", "f", f)
+        return self._then(maps.random_map(self._operator, f, key_words("random_map", key)), f)
 
     def enumerate(self) -> "Dataset":
         """`(position, element)` pairs.
@@ -216,7 +227,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(9).skip(5).enumerate()[1]]
         [1, 6]
         """
-        return Dataset(combine.enumerate_elements(self._operator))
+        return self._then(combine.enumerate_elements(self._operator))
 
     def cache(self) -> "Dataset":
         """Computes all elements now and keeps them on the device, so earlier maps run once.
@@ -224,7 +235,7 @@ class Dataset:
         >>> jf.data.range(4).map(jnp.square).cache().batch(4)[0].tolist()
         [0, 1, 4, 9]
         """
-        return Dataset(cache.cache(self._operator))
+        return self._then(cache.cache(self._operator))
 
     # Selecting
 
@@ -234,15 +245,15 @@ class Dataset:
         >>> len(jf.data.range(3).repeat().take(10))
         10
         """
-        return Dataset(slicing.take(self._operator, whole_number("take", "n", n)))
+        return self._then(slicing.take(self._operator, whole_number("take", "n", n)))
 
     def skip(self, n: int) -> "Dataset":
-        """All but the first `n` elements. Skipping costs nothing.
+        """All but the first `n` elements. No skipped element is read.
 
         >>> int(jf.data.range(10).repeat().skip(2**40)[0])
         6
         """
-        return Dataset(slicing.skip(self._operator, whole_number("skip", "n", n)))
+        return self._then(slicing.skip(self._operator, whole_number("skip", "n", n)))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Every `num_shards`-th element, from `index`. Shards may differ in length by one.
@@ -252,7 +263,7 @@ class Dataset:
         """
         num_shards = whole_number("shard", "num_shards", num_shards, minimum=1)
         index = whole_number("shard", "index", index)
-        return Dataset(slicing.shard(self._operator, num_shards, index))
+        return self._then(slicing.shard(self._operator, num_shards, index))
 
     def split(
         self, parts: Sequence[float], key: Key | None = None, context: int = 0
@@ -268,13 +279,14 @@ class Dataset:
         """
         words = None if key is None else key_words("split", key)
         context = whole_number("split", "context", context)
-        return tuple(Dataset(part) for part in split.split(self._operator, parts, words, context))
+        parts = reals("split", "parts", parts, "[0.8, 0.2]")
+        return tuple(map(self._then, split.split(self._operator, parts, words, context)))
 
 
 def operator_of(verb: str, dataset: object) -> Operator:
     if not isinstance(dataset, Dataset):
         raise TypeError(
-            f"{verb}: got a {type(dataset).__name__} where a Dataset belongs. "
+            f"{verb}: got {type(dataset).__name__} where a Dataset belongs. "
             "Make one from arrays with jaxflow.data.from_arrays."
         )
     return dataset._operator

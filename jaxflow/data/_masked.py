@@ -27,7 +27,8 @@ def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None)
     """The mean of each array's real entries, or 0 if none is real.
 
     Takes a `Masked`, or values and a mask over their leading axes. Padding is selected away, so
-    a NaN computed from it does no harm. With `axis_name`, the mean spans that mapped axis too.
+    a NaN computed from it does not reach the result (as with `jnp.where`, it can reach a
+    gradient). With `axis_name`, the mean spans that mapped axis too.
 
     >>> last = jf.data.range(5).batch(3, drop_remainder=False)[1]
     >>> float(jf.data.masked_mean(last))

@@ -29,6 +29,15 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return sum(math.prod(shape) * int(dtype.itemsize) for shape, dtype in self.leaves)
 
+    def require_representable(self) -> None:
+        """Raises if JAX would now narrow these arrays, as it does silently."""
+        for _, dtype in self.leaves:
+            if jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype:
+                raise ValueError(
+                    f"This dataset has {dtype} values, but x64 is now off and would narrow them. "
+                    "Read it with jax_enable_x64 on, as it was when it was built."
+                )
+
     def __str__(self) -> str:
         labels = [_Label(f"{dtype}{list(shape)}") for shape, dtype in self.leaves]
         return repr(jax.tree.unflatten(self.structure, labels))

@@ -10,12 +10,13 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxflow.data._arguments import MAX_COUNT
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed.segments import BoundariesLost, BoundariesUnknown, Segments
 from jaxflow.data.indexed.wide import u64
@@ -24,17 +25,6 @@ MAX_DEPTH = 200
 MAX_OPERATORS = 4096
 
 Plan = Any
-T = TypeVar("T")
-
-
-def static(**options: Any) -> Any:
-    """Marks a field as part of the pytree's structure rather than a leaf."""
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
 class History(enum.Flag):
@@ -44,6 +34,7 @@ class History(enum.Flag):
     SHUFFLED = enum.auto()
     REPEATED = enum.auto()
     OVERLAPS = enum.auto()  # windows share rows
+    LENDS = enum.auto()  # some rows are look-back from another part
     VARIES = enum.auto()  # another epoch gives other elements, or another order
     RESHUFFLES = enum.auto()  # ... because of a shuffle that no endless repeat has absorbed
     CUTS_SHUFFLE = enum.auto()  # take or skip chose from such a shuffle

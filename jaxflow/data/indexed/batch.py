@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.data._masked import pad
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, derive, pytree, static
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, derive
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64
 

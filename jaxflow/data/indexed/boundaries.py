@@ -2,8 +2,9 @@
 
 import jax
 
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data.indexed import tables
-from jaxflow.data.indexed.base import Operator, Unary, derive, pytree, static
+from jaxflow.data.indexed.base import Operator, Unary, derive
 from jaxflow.data.indexed.segments import BoundariesLost, BoundariesUnknown, Segments
 
 

@@ -2,28 +2,17 @@
 
 import heapq
 import math
-import numbers
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxflow.data._masked import select
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec, require_same
 from jaxflow.data.indexed import segments, sources, wide
-from jaxflow.data.indexed.base import (
-    ENDLESS_REMEDY,
-    Operator,
-    Plan,
-    Request,
-    derive,
-    lost_by,
-    pytree,
-    static,
-)
+from jaxflow.data.indexed.base import ENDLESS_REMEDY, Operator, Plan, Request, derive, lost_by
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64
 
@@ -138,9 +127,14 @@ def concatenate(inputs: Sequence[Operator]) -> Operator:
     return Concatenate(outline, tuple(operator for operator in inputs if operator.size))
 
 
-def mix(inputs: Sequence[Operator], weights: Any) -> Operator:
+def mix(inputs: Sequence[Operator], weights: list[float]) -> Operator:
     require_same("mix", "input", [operator.outline.spec for operator in inputs])
     for number, operator in enumerate(inputs):
+        if not operator.size:
+            raise ValueError(
+                f"mix: input {number} is empty. Leave it out, or check that its series are long "
+                "enough for its windows and batches."
+            )
         if not operator.outline.endless:
             raise ValueError(
                 f"mix: input {number} ends after {operator.size:,} elements, and the weights "
@@ -166,15 +160,12 @@ def mix(inputs: Sequence[Operator], weights: Any) -> Operator:
     return heap[0][2]
 
 
-def _weights(weights: Any, count: int) -> list[Fraction]:
-    values = weights.tolist() if isinstance(weights, np.ndarray | jax.Array) else weights
-    if not isinstance(values, list | tuple) or not all(isinstance(x, numbers.Real) for x in values):
-        raise TypeError(f"mix: weights is {weights!r}. Pass a list of numbers.")
-    if len(values) != count:
-        raise ValueError(f"mix: got {len(values)} weights for {count} inputs. Pass one for each.")
-    if not all(0 <= value < math.inf for value in values) or not any(values):
+def _weights(weights: list[float], count: int) -> list[Fraction]:
+    if len(weights) != count:
+        raise ValueError(f"mix: got {len(weights)} weights for {count} inputs. Pass one for each.")
+    if not all(0 <= value < math.inf for value in weights) or not any(weights):
         raise ValueError(
             f"mix: weights is {weights}. Pass finite numbers, none negative and not all 0."
         )
     # Through the decimal spelling, [0.7, 0.3] is exactly [7, 3].
-    return [Fraction(str(float(value))) for value in values]
+    return [Fraction(str(float(value))) for value in weights]

@@ -1,7 +1,7 @@
 """Python iteration, with many elements fetched by each compiled call."""
 
 from collections import deque
-from typing import Self
+from typing import Any, Self
 
 import jax
 
@@ -23,8 +23,10 @@ class Iterator:
     It reads up to two blocks ahead, each at most 16 MiB or one element, and starts no thread.
     """
 
-    def __init__(self, operator: Operator, state: State) -> None:
+    def __init__(self, dataset: Any, operator: Operator, state: State) -> None:
         _refuse_in_trace()
+        self.dataset = dataset
+        """The `Dataset` being read."""
         self._operator = operator
         self._start = self._consumed = reading.consumed("iterate", operator.outline, state)
         self._ready: deque[Element] = deque()
@@ -34,6 +36,9 @@ class Iterator:
     def state(self) -> State:
         """The position after the last element handed out, however far reading has run ahead."""
         return reading.state_at(self._consumed)
+
+    def __copy__(self) -> "Iterator":
+        return Iterator(self.dataset, self._operator, self.state)
 
     def __iter__(self) -> Self:
         return self

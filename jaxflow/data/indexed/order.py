@@ -4,17 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.data._arguments import MAX_COUNT
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data.indexed import hashing, wide
-from jaxflow.data.indexed.base import (
-    History,
-    Operator,
-    Plan,
-    Request,
-    Unary,
-    derive,
-    pytree,
-    static,
-)
+from jaxflow.data.indexed.base import History, Operator, Plan, Request, Unary, derive
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data.indexed import tables, wide
-from jaxflow.data.indexed.base import pytree, static
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.tables import Integers
 from jaxflow.data.indexed.wide import u64

@@ -1,5 +1,6 @@
 """Evenly spaced selections: take, skip and shard."""
 
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data.indexed.base import (
     ENDLESS_REMEDY,
     History,
@@ -8,8 +9,6 @@ from jaxflow.data.indexed.base import (
     Request,
     Unary,
     derive,
-    pytree,
-    static,
 )
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64

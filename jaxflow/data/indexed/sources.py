@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.data._arrays import join_rows
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import Operator, Outline, Plan, Request, pytree, static
+from jaxflow.data.indexed.base import Operator, Outline, Plan, Request
 from jaxflow.data.indexed.boundaries import with_segments
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64
@@ -35,6 +36,7 @@ class Arrays(Operator):
         return Rows(start.astype(jnp.int32), request.run)
 
     def assemble(self, plan: Plan, axes: int) -> Element:
+        self.outline.spec.require_representable()
         expected = Spec.of(self.outline.spec.tree(self.size))
         if Spec.of(self.tree) != expected:
             raise ValueError(
@@ -68,6 +70,7 @@ class Range(Operator):
         return jnp.minimum(request.each().index, u64(self.size - 1)).astype(dtype)
 
     def assemble(self, plan: Plan, axes: int) -> Element:
+        self.outline.spec.require_representable()
         return plan
 
     def segments(self) -> Segments:

@@ -2,24 +2,14 @@
 
 import itertools
 import math
-import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.data._pytree import pytree
 from jaxflow.data.indexed import hashing
-from jaxflow.data.indexed.base import (
-    History,
-    Operator,
-    Plan,
-    Request,
-    Unary,
-    derive,
-    pytree,
-    segments_for,
-)
+from jaxflow.data.indexed.base import History, Operator, Plan, Request, Unary, derive, segments_for
 from jaxflow.data.indexed.boundaries import with_segments
 from jaxflow.data.indexed.placement import Placement, place
 from jaxflow.data.indexed.segments import BoundariesLost, Segments
@@ -28,8 +18,8 @@ from jaxflow.data.indexed.tables import Integers
 
 _REFUSALS = {
     History.SHUFFLED: (
-        "after shuffle, the parts would trade rows in every epoch. Split first and shuffle a "
-        "part; for a random split, use split(parts, key=key)."
+        "after shuffle, the parts would depend on the epoch and could trade rows. Split first "
+        "and shuffle a part; for a random split, use split(parts, key=key)."
     ),
     History.REPEATED: (
         "after repeat, the same rows would land in several parts. Split first, then repeat."
@@ -71,76 +61,81 @@ class Stretches(Unary):
         return Segments.of([self.size])
 
 
-def split(upstream: Operator, parts: Any, key: jax.Array | None, context: int) -> list[Operator]:
+def split(
+    upstream: Operator, parts: list[float], key: jax.Array | None, context: int
+) -> list[Operator]:
+    history = upstream.outline.history
     if key is not None and context:
         raise ValueError(
             f"split: context={context} lends each part the rows just before it, but with a key "
             "the parts are not in order. Drop the key to split in time, or drop context."
         )
-    for history, refusal in _REFUSALS.items():
-        if history in upstream.outline.history:
+    if key is not None and History.LENDS in history:
+        raise ValueError(
+            "split: this dataset has look-back rows from an earlier part, and a key would deal "
+            "them out as its own. Drop the key, or the context of the earlier split."
+        )
+    for cause, refusal in _REFUSALS.items():
+        if cause in history:
             raise ValueError(f"split: {refusal}")
-    shares = _shares(parts, upstream.size)
 
     if key is not None:
-        return _cut_whole(Deal(derive("split", [upstream]), upstream, key), shares)
+        return _cut_whole(Deal(derive("split", [upstream]), upstream, key), parts)
     try:
         segments = segments_for("split", upstream)
     except BoundariesLost:
         if context:
             raise
-        return _cut_whole(upstream, shares)
+        return _cut_whole(upstream, parts)
 
-    cuts = _cuts(segments.lengths, shares)
+    # Rows that are themselves on loan are not shared out, unless the counts include them.
+    counted = sum(parts) == upstream.size and all(isinstance(part, int) for part in parts)
+    on_loan = segments.lent * (not counted)
+    cuts = [on_loan + cut for cut in _cuts(segments.lengths - on_loan, parts)]
     result = []
-    for own, stop in itertools.pairwise(cuts):
+    for number, (own, stop) in enumerate(itertools.pairwise(cuts)):
+        borrowed = np.minimum(own, context) if number else own
         # Where a part has no rows of its own, look-back would only be counted as data.
-        first = np.where(stop > own, np.maximum(own - context, 0), own)
-        outline = derive("split", [upstream], size=int((stop - first).sum()))
+        first = own - borrowed * (stop > own)
+        layout = Segments.of(stop - first, np.maximum(own, segments.lent) - first)
+        gains = History.LENDS if layout.lent.any() else History.NONE
+        outline = derive("split", [upstream], size=layout.size, gains=gains, loses=History.LENDS)
         part = Stretches(outline, upstream, place(segments, first, stop - first, shift=1))
-        lent = np.maximum(own, segments.lent) - first
-        result.append(with_segments("split", part, Segments.of(stop - first, lent)))
+        result.append(with_segments("split", part, layout))
     return result
 
 
-def _cut_whole(upstream: Operator, shares: list[int] | list[float]) -> list[Operator]:
-    cuts = [int(cut[0]) for cut in _cuts(np.array([upstream.size]), shares)]
+def _cut_whole(upstream: Operator, parts: list[float]) -> list[Operator]:
+    cuts = [int(cut[0]) for cut in _cuts(np.array([upstream.size]), parts)]
     return [
         Slice(derive("split", [upstream], size=stop - start), upstream, start)
         for start, stop in itertools.pairwise(cuts)
     ]
 
 
-def _shares(parts: Any, size: int) -> list[int] | list[float]:
+def _shares(parts: list[float], size: int) -> list[float]:
     """`parts` as counts that add up to `size`, or fractions that add up to 1."""
-    values = parts.tolist() if isinstance(parts, np.ndarray | jax.Array) else parts
-    if not isinstance(values, list | tuple) or not all(
-        isinstance(value, numbers.Real) and not isinstance(value, bool) for value in values
-    ):
-        raise TypeError(
-            f"split: parts is {parts!r}. Pass a list of fractions, such as [0.8, 0.2], or counts."
-        )
-    if not values or not all(value >= 0 for value in values):
-        raise ValueError(f"split: parts is {parts!r}. Pass one or more numbers, none negative.")
-    if all(isinstance(value, numbers.Integral) for value in values):
-        counts = [int(value) for value in values]
-        if sum(counts) != size:
+    if not parts or not all(part >= 0 for part in parts):
+        raise ValueError(f"split: parts is {parts}. Pass one or more numbers, none negative.")
+    if all(isinstance(part, int) for part in parts):
+        if sum(parts) != size:
             raise ValueError(
-                f"split: the counts {counts} add up to {sum(counts):,} but the dataset has "
-                f"{size:,} elements. Add a part for the rest, or call take first."
+                f"split: the counts {parts} add up to {sum(parts):,} but the dataset has "
+                f"{size:,} elements of its own. Add a part for the rest, or call take first."
             )
-        return counts
-    total = math.fsum(values)
+        return parts
+    total = math.fsum(parts)
     if not math.isclose(total, 1, abs_tol=1e-6):
         raise ValueError(
-            f"split: the fractions {list(values)} add up to {total:g}. "
+            f"split: the fractions {parts} add up to {total:g}. "
             "Make them add up to 1, or give every part as an integer count."
         )
-    return [float(value) / total for value in values]
+    return [part / total for part in parts]
 
 
-def _cuts(lengths: Integers, shares: list[int] | list[float]) -> list[Integers]:
+def _cuts(lengths: Integers, parts: list[float]) -> list[Integers]:
     """Where each part begins in each segment, and then where the segments end."""
+    shares = _shares(parts, int(lengths.sum()))
     cuts = [np.zeros_like(lengths)]
     for number, share in enumerate(shares[:-1], start=1):
         if isinstance(share, float):

@@ -8,18 +8,9 @@ import numpy as np
 
 from jaxflow.data._arguments import MAX_COUNT
 from jaxflow.data._masked import pad
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import (
-    History,
-    Operator,
-    Plan,
-    Request,
-    Unary,
-    derive,
-    pytree,
-    segments_for,
-    static,
-)
+from jaxflow.data.indexed.base import History, Operator, Plan, Request, Unary, derive, segments_for
 from jaxflow.data.indexed.batch import stacked_spec
 from jaxflow.data.indexed.placement import Placement, place
 from jaxflow.data.indexed.segments import Segments

@@ -1,0 +1,163 @@
+"""A user's function, traced once when it joins a pipeline.
+
+Tracing it again at each use would read its variables as they are by then, so a lambda made in a
+loop would change meaning. Instead the trace is kept, and the arrays it closes over become leaves.
+"""
+
+import contextlib
+import dataclasses
+import dis
+import functools
+import inspect
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from jaxflow._tracing import AnyFunction, once_per_function, varying_axes
+from jaxflow.data._arrays import narrowed
+from jaxflow.data._pytree import pytree, static
+from jaxflow.data._spec import Element, Spec
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """One trace. JAX's caches keep it for long, so it holds neither arrays nor the function."""
+
+    jaxpr: Any
+    arguments: Spec
+    result: Spec
+    function: "weakref.ref[AnyFunction]"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.function(), self.arguments)
+
+
+@pytree
+class Function:
+    program: Program = static()
+    constants: list[jax.Array]
+
+    def over(self, axes: int, *arguments: Element) -> Element:
+        """Applies the function to each element along `axes` leading axes."""
+        function: AnyFunction = self._apply
+        for _ in range(axes):
+            function = jax.vmap(function)
+        return function(*arguments)
+
+    def _apply(self, *arguments: Element) -> Element:
+        program, leaves = self.program, jax.tree.leaves(arguments)
+        program.result.require_representable()
+        if any(map(_typed_by_mesh, [*leaves, *self.constants])):
+            return _trace_again(program, arguments)
+        results = jaxpr_as_fun(program.jaxpr)(*self.constants, *leaves)
+        return jax.tree.unflatten(program.result.structure, results)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pinned:
+    """Keeps a callable alive, and compares by its identity whatever its own `==` does."""
+
+    function: AnyFunction
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pinned) and other.function is self.function
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+
+@dataclasses.dataclass
+class _Traces:
+    functions: dict[Hashable, Function] = dataclasses.field(default_factory=dict)
+    variables: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+_traces_of = once_per_function(lambda _: _Traces())
+
+
+def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
+    """Traces a `referable` function, unless it has been traced for these arguments before."""
+    traces = _traces_of(function)
+    context = arguments, jnp.result_type(int), jax.sharding.get_abstract_mesh()
+    if context not in traces.functions:
+        try:
+            closed, result = jax.make_jaxpr(lambda *args: _call(function, args), return_shape=True)(
+                *arguments.tree()
+            )
+        except Exception as error:
+            error.add_note(
+                f"{verb} traced this function with JAX, passing the element as one argument: "
+                f"{Spec.of(arguments.tree()[0])}"
+            )
+            raise
+        if not closed.out_avals:
+            raise ValueError(f"{verb}: the function returned {result}. Return at least one array.")
+        constants = [jnp.asarray(x) for x in closed.consts]
+        # The same computation, with the constants as its first arguments.
+        jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
+            constants, *jax.tree.leaves(arguments.tree())
+        )
+        program = Program(jaxpr, arguments, Spec.of(result), weakref.ref(function))
+        traces.functions[context] = Function(program, constants)
+        traces.variables = _variables(function)
+    return traces.functions[context]
+
+
+def _unpickle(function: AnyFunction, arguments: Spec) -> Program:
+    return trace("map", function, arguments).program
+
+
+def _call(function: AnyFunction, arguments: Element) -> Element:
+    def as_array(path: Any, leaf: Any) -> jax.Array:
+        return narrowed(f"map: the function's result{jax.tree_util.keystr(path)}", leaf)
+
+    return jax.tree.map_with_path(as_array, function(*arguments))
+
+
+def _typed_by_mesh(value: jax.Array) -> bool:
+    """Under `shard_map` or an Explicit mesh, JAX's types say more than the kept trace knows."""
+    meshes = jax.typeof(value).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return bool(varying_axes(value)) or any(mesh.explicit_axes for mesh in meshes)
+
+
+def _trace_again(program: Program, arguments: Element) -> Element:
+    function = program.function()
+    assert function is not None, "the Dataset pins it"
+    traces, now = _traces_of(function), _variables(function)
+    for name, value in traces.variables.items():
+        if name in now and now[name] != value:
+            raise ValueError(
+                "map: under shard_map or an Explicit mesh the function must be traced again, but "
+                f"its variable `{name}` has been reassigned since the pipeline was built. Bind the "
+                f"value, as in `lambda x, {name}={name}: ...`."
+            )
+    result = _call(function, arguments)
+    traces.variables = _variables(function)  # It may assign some of them itself.
+    return result
+
+
+def _variables(function: AnyFunction) -> dict[str, Any]:
+    """A token for each global and enclosing variable that a plain function reads."""
+    if not inspect.isfunction(function):
+        return {}
+    names = (x.argval for x in dis.get_instructions(function) if x.opname == "LOAD_GLOBAL")
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return {name: _token(value) for name, value in found.items()}
+
+
+def _token(value: Any) -> Hashable:
+    """Changes when a variable is reassigned, without keeping its value alive."""
+    if np.isscalar(value):
+        return repr(value)
+    if not type(value).__weakrefoffset__:
+        return id(value)
+    # Holding an object's weak reference stops a later object from passing for it.
+    return Pinned(weakref.ref(value))
