@@ -32,8 +32,8 @@ def state_at(position: int) -> State:
 def require_state(verb: str, state: Any) -> None:
     if not isinstance(state, State):
         raise TypeError(
-            f"{verb}: state has type {type(state).__name__}. Pass what init() returned, or the second "
-            "result of next or fold."
+            f"{verb}: state has type {type(state).__name__}. Pass what init() returned, or the "
+            "second result of next or fold."
         )
     if np.shape(state.position) != (2,) or state.position.dtype != np.uint32:
         raise ValueError(
