@@ -21,13 +21,13 @@ def seconds(contender: Contender, steps: int) -> float:
     return time.perf_counter() - start
 
 
-def steps_per_round(contender: Contender) -> int:
+def steps_per_round(contender: Contender, duration: float = ROUND_SECONDS) -> int:
     """Also the warm-up: compiles, and fills any shuffle buffer."""
     steps = 8
     while True:
         seconds(contender, steps)  # a scan compiles again for each length
         if (taken := seconds(contender, steps)) > ROUND_SECONDS / 8:
-            return max(int(steps * ROUND_SECONDS / taken), 8)
+            return max(int(steps * duration / taken), 8)
         steps *= 8
 
 

@@ -58,13 +58,18 @@ WORKLOADS = [
 
 
 def train_step(params: Params, batch: jax.Array) -> Params:
+    return step_and_loss(params, batch)[0]
+
+
+def step_and_loss(params: Params, batch: jax.Array) -> tuple[Params, jax.Array]:
     """One step of SGD on an MLP with one hidden layer."""
     inputs = batch.reshape(len(batch), -1)
 
     def loss(params: Params) -> jax.Array:
         return jnp.mean((jax.nn.relu(inputs @ params[0]) @ params[1] - inputs[:, -1]) ** 2)
 
-    return jax.tree.map(lambda param, grad: param - 1e-3 * grad, params, jax.grad(loss)(params))
+    value, grads = jax.value_and_grad(loss)(params)
+    return jax.tree.map(lambda param, grad: param - 1e-3 * grad, params, grads), value
 
 
 def fetch_step(total: jax.Array, batch: jax.Array) -> jax.Array:

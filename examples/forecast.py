@@ -1,4 +1,4 @@
-"""Forecasts Seattle's temperature a day ahead, training in one compiled loop."""
+"""Forecasts Seattle's temperature a day ahead, training in a compiled loop."""
 
 import argparse
 
@@ -27,9 +27,9 @@ def predict(params, past):
 
 def train_step(carry, batch):
     (params, optimizer_state), (past, future) = carry, batch
-    grads = jax.grad(lambda params: jnp.mean((predict(params, past) - future) ** 2))(params)
+    loss, grads = jax.value_and_grad(lambda p: jnp.mean((predict(p, past) - future) ** 2))(params)
     updates, optimizer_state = optimizer.update(grads, optimizer_state)
-    return optax.apply_updates(params, updates), optimizer_state
+    return (optax.apply_updates(params, updates), optimizer_state), {"loss": loss}
 
 
 def mean_absolute_error(forecast, windows):
@@ -43,7 +43,7 @@ def mean_absolute_error(forecast, windows):
     return float(total) / len(windows)
 
 
-def main(plot_path):
+def main(plot_path, checkpoint_dir=None):
     # The clocks went forward in March, so one hour is missing from the year.
     temperatures = local_data.seattle_temps().set_index("date")["temp"].asfreq("h").interpolate()
 
@@ -62,8 +62,11 @@ def main(plot_path):
         "hidden": jax.random.normal(jax.random.key(0), (CONTEXT - 24, 64)) / 8,
         "output": jnp.zeros((64, HORIZON)),
     }
-    (params, _), _ = jf.control.fold(train_step, (params, optimizer.init(params)), batches)
-    print(f"Trained for {len(batches):,} steps on {len(train):,} windows.")
+    # run is fold in chunks, with a progress bar, metrics and, if asked, checkpoints.
+    carry = params, optimizer.init(params)
+    result = jf.control.run(train_step, carry, batches, checkpoint_dir=checkpoint_dir)
+    params, _ = result.carry
+    print(f"Trained for {result.step:,} steps on {len(train):,} windows.")
 
     forecasts = {"model": lambda past: predict(params, past), "yesterday": same_hour_yesterday}
     print(f"Mean absolute error on {len(test):,} later windows:")
@@ -89,4 +92,6 @@ def main(plot_path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", default="forecast.png", help="where to save the plot")
-    main(parser.parse_args().plot)
+    parser.add_argument("--checkpoint-dir", help="save and resume here; needs Orbax")
+    arguments = parser.parse_args()
+    main(arguments.plot, arguments.checkpoint_dir)

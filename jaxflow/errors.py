@@ -1,5 +1,25 @@
 """The exception types. A bad argument is a plain `ValueError` or `TypeError`."""
 
+from typing import Any
+
 
 class OutOfRangeError(IndexError):
     """An element past the end of a dataset was asked for."""
+
+
+class HandleError(ValueError):
+    """A string handle is damaged, too new, or belongs to another pipeline."""
+
+
+class CheckpointError(OSError):
+    """A checkpoint could not be written or read."""
+
+    result: Any = None
+    """After a failed save, the `Result` that was to be saved."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `jaxflow.control.run`."""
+
+    result: Any
+    """The `Result` as of the last finished chunk."""

@@ -38,8 +38,9 @@ def check_contract(ds, model):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         ends = [
             check(ds, expected, finite)
-            for check in (_python_loop, _eager_next, _jitted_next, _scan, _fold)
+            for check in (_python_loop, _eager_next, _jitted_next, _scan, _fold, _run)
         ]
+    _resumes_at_every_cut(ds, expected, finite)
     for end in ends:
         assert_same(end, ends[0])
         assert bool(ds.done(end)) == finite
@@ -136,3 +137,27 @@ def _fold(ds, expected, finite):
     assert_same(_rows(stacked, len(expected)), expected)
     assert len(traces) == (1 if expected else 0)
     return state
+
+
+def _run(ds, expected, finite):
+    until_step = None if finite else len(expected)
+    result = jf.control.run(
+        lambda carry, x: (carry, x), (), ds, until_step=until_step, every=4, progress=False
+    )
+    assert_same(_rows(result.metrics, result.step), expected)
+    return result.state
+
+
+def _resumes_at_every_cut(ds, expected, finite):
+    """From each cut, and then again from a cut in the resumed iterator."""
+    whole = iter(ds)
+    for cut in range(len(expected) + 1):
+        handle = ds.to_string_handle(whole.state)
+        assert ds.to_string_handle(ds.from_string_handle(handle)) == handle
+        left = len(expected) - cut
+        once = jf.data.resume(handle, [ds])
+        elements = list(itertools.islice(once, left // 2))
+        twice = ds.iterate(ds.from_string_handle(ds.to_string_handle(once.state)))
+        elements += twice if finite else itertools.islice(twice, left - left // 2)
+        assert_same(elements, expected[cut:])
+        next(whole, None)

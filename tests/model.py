@@ -109,6 +109,9 @@ class Model:
             )
         )
 
+    def named(self, name):
+        return self
+
     def cache(self):
         refuse_if(self.endless or "varies" in self.tags)
         return self

@@ -46,6 +46,7 @@ VERBS = {
     "random_map": lambda data, ds: ds.random_map(draw, 5),
     "enumerate": lambda data, ds: ds.enumerate(),
     "cache": lambda data, ds: ds.map(keep).cache(),
+    "named": lambda data, ds: ds.named("val"),
     "take": lambda data, ds: ds.take(9),
     "skip": lambda data, ds: ds.skip(2),
     "shard": lambda data, ds: ds.shard(3, 1),

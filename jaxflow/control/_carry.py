@@ -10,12 +10,7 @@ from jaxflow._tracing import varying_axes
 def require_unchanged(verb: str, before: Any, after: Any) -> None:
     """Raises unless a step returned a carry of the structure, shapes and dtypes it was given."""
     named, structure = jax.tree.flatten_with_path(before)
-    returned: object = jax.tree.structure(after)
-    if returned != structure:
-        raise TypeError(
-            f"{verb}: step was given a carry {structure} but returned "
-            f"{returned}. Return the new carry, with the same structure."
-        )
+    require_structure(verb, structure, after)
     for (path, old), new in zip(named, jax.tree.leaves(after), strict=True):
         if axes := tuple(varying_axes(new) - varying_axes(old)):
             raise TypeError(
@@ -30,3 +25,13 @@ def require_unchanged(verb: str, before: Any, after: Any) -> None:
                 f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}. "
                 "Start the carry with the shape and dtype that the step returns."
             )
+
+
+def require_structure(verb: str, structure: object, after: Any) -> None:
+    returned: object = jax.tree.structure(after)
+    if returned != structure:
+        remedy = "(carry, metrics)" if verb == "run" else "the carry alone"
+        raise TypeError(
+            f"{verb}: step was given a carry {structure} but returned {returned}. "
+            f"Return {remedy}, and keep the same structure."
+        )

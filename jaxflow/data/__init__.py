@@ -3,6 +3,7 @@
 from jaxflow.data._constructors import concatenate, from_arrays, from_segments, mix, range, zip
 from jaxflow.data._dataset import Dataset
 from jaxflow.data._masked import Masked, masked_mean
+from jaxflow.data._resume import resume
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import State
 
@@ -17,5 +18,6 @@ __all__ = [
     "masked_mean",
     "mix",
     "range",
+    "resume",
     "zip",
 ]

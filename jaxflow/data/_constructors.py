@@ -7,6 +7,7 @@ import jax
 
 from jaxflow.data._arguments import reals, whole_number
 from jaxflow.data._dataset import Dataset, operator_of
+from jaxflow.data._recipe import source_stage, stage
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import combine, sources
 from jaxflow.data.indexed.base import Operator
@@ -34,7 +35,7 @@ def from_segments(trees: Iterable[Element]) -> Dataset:
     >>> [window.tolist() for window in ds.sliding_window(2)]
     [[1, 2], [2, 3], [10, 20]]
     """
-    return _source("from_segments", _listed("from_segments", "series", trees))
+    return _source("from_segments", listed("from_segments", "series", trees))
 
 
 def range(n: int) -> Dataset:
@@ -43,7 +44,8 @@ def range(n: int) -> Dataset:
     >>> [int(x) for x in jf.data.range(3)]
     [0, 1, 2]
     """
-    return Dataset(sources.counter("range", whole_number("range", "n", n)))
+    n = whole_number("range", "n", n)
+    return Dataset(sources.counter("range", n), (stage("range", length=n),))
 
 
 def zip(*datasets: Dataset) -> Dataset:
@@ -74,25 +76,32 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
     [0, 1, 0, 0, 0, 1, 0, 0]
     """
     shares = reals("mix", "weights", weights, "[0.7, 0.3]")
-    return _combined("mix", datasets, lambda inputs: combine.mix(inputs, shares))
+    return _combined(
+        "mix", datasets, lambda inputs: combine.mix(inputs, shares), weights=tuple(shares)
+    )
 
 
 def _source(verb: str, trees: list[Element]) -> Dataset:
     parts = jax.tree.leaves(trees, is_leaf=lambda part: isinstance(part, Dataset))
     if any(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"{verb}: got a Dataset. Pass arrays; zip and concatenate join datasets.")
-    return Dataset(sources.arrays(verb, trees))
+    source = sources.arrays(verb, trees)
+    return Dataset(source, (source_stage(source),))
 
 
 def _combined(
-    verb: str, datasets: Iterable[Dataset], build: Callable[[list[Operator]], Operator]
+    verb: str,
+    datasets: Iterable[Dataset],
+    build: Callable[[list[Operator]], Operator],
+    **settings: Any,
 ) -> Dataset:
-    inputs = _listed(verb, "datasets", datasets)
+    inputs = listed(verb, "datasets", datasets)
     operator = build([operator_of(verb, dataset) for dataset in inputs])
-    return Dataset(operator, tuple(f for dataset in inputs for f in dataset._functions))
+    earlier = (each for dataset in inputs for each in dataset._recipe)
+    return Dataset(operator, (*earlier, stage(verb, inputs=len(inputs), **settings)))
 
 
-def _listed(verb: str, noun: str, items: Iterable[Any]) -> list[Any]:
+def listed(verb: str, noun: str, items: Iterable[Any]) -> list[Any]:
     # These are iterable too, but not over what the caller meant.
     mistaken = isinstance(items, Dataset | Mapping | str) or hasattr(items, "shape")
     if mistaken or not isinstance(items, Iterable):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxflow._tracing import AnyFunction
+from jaxflow.data import _handles
 from jaxflow.data._arguments import (
     MAX_COUNT,
     Key,
@@ -15,8 +15,8 @@ from jaxflow.data._arguments import (
     reals,
     whole_number,
 )
-from jaxflow.data._function import Pinned
-from jaxflow.data._pytree import pytree, static
+from jaxflow.data._pytree import pytree
+from jaxflow.data._recipe import Recipe, Stage, stage
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import (
     batch,
@@ -27,11 +27,13 @@ from jaxflow.data.indexed import (
     reading,
     slicing,
     split,
+    wide,
     windows,
 )
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import State
+from jaxflow.errors import HandleError
 
 
 @pytree
@@ -48,10 +50,10 @@ class Dataset:
     """
 
     _operator: Operator
-    _functions: tuple[Pinned, ...] = static(default=())
+    _recipe: Recipe
 
-    def _then(self, operator: Operator, *functions: AnyFunction) -> "Dataset":
-        return Dataset(operator, (*self._functions, *map(Pinned, functions)))
+    def _then(self, operator: Operator, last: Stage) -> "Dataset":
+        return Dataset(operator, (*self._recipe, last))
 
     # Reading
 
@@ -118,6 +120,43 @@ class Dataset:
         outline = self._operator.outline
         return f"<Dataset: {'endless' if outline.endless else outline.size} x {outline.spec}>"
 
+    # Handles
+
+    def to_string_handle(self, state: State) -> str:
+        """The position as a short ASCII string that is valid in any process.
+
+        It also records what decides the order, but cannot see data values or functions' bodies.
+
+        >>> ds = jf.data.range(5)
+        >>> handle = ds.to_string_handle(ds.next(ds.init())[1])
+        >>> [int(x) for x in ds.iterate(ds.from_string_handle(handle))]
+        [1, 2, 3, 4]
+        """
+        outline = self._operator.outline
+        position = reading.consumed("to_string_handle", outline, state)
+        return _handles.encode(self._recipe, outline, position)
+
+    def from_string_handle(self, handle: str) -> State:
+        """The state in a handle. Raises `HandleError` if it is damaged, or another pipeline's."""
+        contents = _handles.decode(handle)
+        if problem := _handles.mismatch(contents, self._recipe, self._operator.outline):
+            raise HandleError(
+                f"The handle belongs to another pipeline: {problem}. "
+                "Build the pipeline as it was when the handle was made, or start from init()."
+            )
+        return reading.state_at(contents.position)
+
+    def named(self, name: str) -> "Dataset":
+        """The same elements, under a name that handles record, to tell like pipelines apart.
+
+        >>> train, val = (jf.data.range(3).named(name) for name in ("train", "val"))
+        >>> jf.data.resume(val.to_string_handle(val.init()), [train, val]).dataset is val
+        True
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"named: name is {name!r}. Pass a string.")
+        return self._then(self._operator, stage("named", name=name))
+
     # Grouping
 
     def sliding_window(
@@ -138,7 +177,14 @@ class Dataset:
             whole_number(verb, "stride", stride, minimum=1),
             padded=not flag(verb, "drop_remainder", drop_remainder),
         )
-        return self._then(windows.windows(verb, self._operator, shape))
+        last = stage(
+            verb,
+            size=shape.size,
+            shift=shape.shift,
+            stride=shape.stride,
+            drop_remainder=not shape.padded,
+        )
+        return self._then(windows.windows(verb, self._operator, shape), last)
 
     def forecast_windows(self, context: int, horizon: int, shift: int = 1) -> "Dataset":
         """`(past, future)` pairs: `context` elements, and the `horizon` that follow them.
@@ -153,7 +199,8 @@ class Dataset:
         context = whole_number(verb, "context", context, minimum=1)
         size = context + whole_number(verb, "horizon", horizon, minimum=1)
         shape = windows.Shape(size, whole_number(verb, "shift", shift, minimum=1), context=context)
-        return self._then(windows.windows(verb, self._operator, shape))
+        last = stage(verb, context=context, horizon=size - context, shift=shape.shift)
+        return self._then(windows.windows(verb, self._operator, shape), last)
 
     def batch(self, size: int, drop_remainder: bool | None = None) -> "Dataset":
         """Groups neighbours along a new leading axis.
@@ -167,7 +214,8 @@ class Dataset:
         size = whole_number("batch", "size", size, minimum=1)
         if drop_remainder is not None:
             drop_remainder = flag("batch", "drop_remainder", drop_remainder)
-        return self._then(batch.batch(self._operator, size, drop_remainder))
+        last = stage("batch", size=size, drop_remainder=drop_remainder)
+        return self._then(batch.batch(self._operator, size, drop_remainder), last)
 
     # Order
 
@@ -179,7 +227,8 @@ class Dataset:
         >>> sorted(int(x) for x in jf.data.range(5).shuffle(0))
         [0, 1, 2, 3, 4]
         """
-        return self._then(order.shuffle(self._operator, key_words("shuffle", key)))
+        words = key_words("shuffle", key)
+        return self._then(order.shuffle(self._operator, words), stage("shuffle", key=words))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` epochs, or endlessly many. Batches run across the seams; windows do not.
@@ -189,7 +238,7 @@ class Dataset:
         """
         if count is not None:
             count = whole_number("repeat", "count (None for endless)", count)
-        return self._then(order.repeat(self._operator, count))
+        return self._then(order.repeat(self._operator, count), stage("repeat", count=count))
 
     def epoch(self, n: int | jax.Array) -> "Dataset":
         """Pass `n` of `repeat()`, alone. `n` may be traced, and a new one never recompiles.
@@ -198,7 +247,8 @@ class Dataset:
         >>> int(ds.epoch(2)[7]) == int(ds.repeat()[207])
         True
         """
-        return self._then(order.epoch(self._operator, integer_scalar("epoch", "n", n)))
+        words = jax.device_put(wide.words_of(integer_scalar("epoch", "n", n)))
+        return self._then(order.epoch(self._operator, words), stage("epoch", n=words))
 
     # Computing
 
@@ -209,7 +259,7 @@ class Dataset:
         1.5
         """
         f = function("map", "f", f)
-        return self._then(maps.map_elements(self._operator, f), f)
+        return self._then(maps.map_elements(self._operator, f), stage("map", f))
 
     def random_map(self, f: Callable[[Element, jax.Array], Element], key: Key) -> "Dataset":
         """Applies `f(element, key)`, with a key of its own for each element and epoch.
@@ -218,8 +268,9 @@ class Dataset:
         >>> bool(noisy[3] == noisy.batch(2)[1][1]), bool(noisy[3] == noisy.epoch(1)[3])
         (True, False)
         """
-        f = function("random_map", "f", f)
-        return self._then(maps.random_map(self._operator, f, key_words("random_map", key)), f)
+        f, words = function("random_map", "f", f), key_words("random_map", key)
+        last = stage("random_map", f, key=words)
+        return self._then(maps.random_map(self._operator, f, words), last)
 
     def enumerate(self) -> "Dataset":
         """`(position, element)` pairs.
@@ -227,7 +278,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(9).skip(5).enumerate()[1]]
         [1, 6]
         """
-        return self._then(combine.enumerate_elements(self._operator))
+        return self._then(combine.enumerate_elements(self._operator), stage("enumerate"))
 
     def cache(self) -> "Dataset":
         """Computes all elements now and keeps them on the device, so earlier maps run once.
@@ -235,7 +286,7 @@ class Dataset:
         >>> jf.data.range(4).map(jnp.square).cache().batch(4)[0].tolist()
         [0, 1, 4, 9]
         """
-        return self._then(cache.cache(self._operator))
+        return self._then(cache.cache(self._operator), stage("cache"))
 
     # Selecting
 
@@ -245,7 +296,8 @@ class Dataset:
         >>> len(jf.data.range(3).repeat().take(10))
         10
         """
-        return self._then(slicing.take(self._operator, whole_number("take", "n", n)))
+        n = whole_number("take", "n", n)
+        return self._then(slicing.take(self._operator, n), stage("take", n=n))
 
     def skip(self, n: int) -> "Dataset":
         """All but the first `n` elements. No skipped element is read.
@@ -253,7 +305,8 @@ class Dataset:
         >>> int(jf.data.range(10).repeat().skip(2**40)[0])
         6
         """
-        return self._then(slicing.skip(self._operator, whole_number("skip", "n", n)))
+        n = whole_number("skip", "n", n)
+        return self._then(slicing.skip(self._operator, n), stage("skip", n=n))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Every `num_shards`-th element, from `index`. Shards may differ in length by one.
@@ -263,7 +316,8 @@ class Dataset:
         """
         num_shards = whole_number("shard", "num_shards", num_shards, minimum=1)
         index = whole_number("shard", "index", index)
-        return self._then(slicing.shard(self._operator, num_shards, index))
+        last = stage("shard", num_shards=num_shards, index=index)
+        return self._then(slicing.shard(self._operator, num_shards, index), last)
 
     def split(
         self, parts: Sequence[float], key: Key | None = None, context: int = 0
@@ -280,7 +334,11 @@ class Dataset:
         words = None if key is None else key_words("split", key)
         context = whole_number("split", "context", context)
         parts = reals("split", "parts", parts, "[0.8, 0.2]")
-        return tuple(map(self._then, split.split(self._operator, parts, words, context)))
+        shares = tuple(parts)
+        return tuple(
+            self._then(part, stage("split", parts=shares, part=number, context=context, key=words))
+            for number, part in enumerate(split.split(self._operator, parts, words, context))
+        )
 
 
 def operator_of(verb: str, dataset: object) -> Operator:

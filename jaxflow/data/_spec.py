@@ -1,6 +1,8 @@
 """The structure, shapes and dtypes of an element."""
 
+import enum
 import math
+import numbers
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -38,9 +40,28 @@ class Spec(NamedTuple):
                     "Read it with jax_enable_x64 on, as it was when it was built."
                 )
 
+    def labels(self) -> list[str]:
+        """`path:dtype[shape]` for each array. Stored in handles, so it holds no repr."""
+        return [
+            f"{path_name(path)}:{leaf.dtype}[{','.join(map(str, leaf.shape))}]".removeprefix(":")
+            for path, leaf in jax.tree.leaves_with_path(self.tree())
+        ]
+
     def __str__(self) -> str:
         labels = [_Label(f"{dtype}{list(shape)}") for shape, dtype in self.leaves]
         return repr(jax.tree.unflatten(self.structure, labels))
+
+
+def path_name(path: Any) -> str:
+    """A leaf's place in a pytree, such as `layers.0.weight`, the same in every process."""
+    return ".".join(map(_key_name, path))
+
+
+def _key_name(entry: Any) -> str:
+    key = getattr(entry, "key", getattr(entry, "name", getattr(entry, "idx", None)))
+    if isinstance(key, enum.Enum):
+        return key.name
+    return str(key) if isinstance(key, str | numbers.Integral) else "?"
 
 
 class _Label(str):

@@ -75,7 +75,7 @@ def repeat(upstream: Operator, count: int | None) -> Operator:
     return Repeat(outline, upstream, count)
 
 
-def epoch(upstream: Operator, number: int | jax.Array) -> Operator:
+def epoch(upstream: Operator, number: jax.Array) -> Operator:
     if History.REPEATED in upstream.outline.history:
         raise ValueError(
             "epoch: this dataset already repeats, so it is unclear which pass is meant. "
@@ -83,7 +83,7 @@ def epoch(upstream: Operator, number: int | jax.Array) -> Operator:
         )
     _require_fixed_members("epoch", upstream)
     outline = derive("epoch", [upstream], loses=History.VARIES | History.RESHUFFLES)
-    return Epoch(outline, upstream, jax.device_put(wide.words_of(number)))
+    return Epoch(outline, upstream, number)
 
 
 def _require_fixed_members(verb: str, upstream: Operator) -> None:

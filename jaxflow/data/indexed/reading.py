@@ -33,7 +33,7 @@ def require_state(verb: str, state: Any) -> None:
     if not isinstance(state, State):
         raise TypeError(
             f"{verb}: state has type {type(state).__name__}. Pass what init() returned, or the "
-            "second result of next or fold."
+            "second result of next or fold; from_string_handle turns a handle into one."
         )
     if np.shape(state.position) != (2,) or state.position.dtype != np.uint32:
         raise ValueError(
@@ -45,6 +45,8 @@ def require_state(verb: str, state: Any) -> None:
 def consumed(verb: str, outline: Outline, state: State) -> int:
     """The position of a concrete state, which must not have run past the end."""
     require_state(verb, state)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in state):
+        raise TypeError(f"{verb}: the state is traced. Return it from the compiled code first.")
     position = wide.int_of(state.position)
     if np.asarray(state.overrun):
         raise OutOfRangeError(

@@ -1,0 +1,187 @@
+"""A directory of checkpoints, each a carry and a handle. docs/formats.md defines the format."""
+
+import dataclasses
+import itertools
+import json
+import logging
+import os
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.control._parts import Parts
+from jaxflow.data._dataset import Dataset
+from jaxflow.data._handles import DamagedHandle
+from jaxflow.data._spec import Spec
+from jaxflow.data.indexed.reading import State
+from jaxflow.errors import CheckpointError, HandleError
+
+VERSION = 1
+KEPT = 3
+
+_log = logging.getLogger("jaxflow")
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, directory: str | os.PathLike[str], ds: Dataset) -> None:
+        try:
+            import orbax.checkpoint as ocp
+        except ImportError as error:
+            raise ImportError(
+                "run: checkpoint_dir needs Orbax, which is jaxflow's `checkpoint` extra. "
+                "Install it with: pip install orbax-checkpoint"
+            ) from error
+        if "://" in os.fspath(directory) or not os.fspath(directory):
+            raise ValueError(
+                f"run: checkpoint_dir is {directory!r}. Pass the path of a local or mounted folder."
+            )
+        self._directory = Path(directory).expanduser().resolve()
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CheckpointError(
+                f"run: cannot make the folder {self._directory} ({error.strerror}). "
+                "Pass another checkpoint_dir."
+            ) from error
+        self._ds = ds
+        self._args = ocp.args
+        self._orbax = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+
+    def restore(self, like: Parts) -> tuple[Parts, State] | None:
+        """The newest checkpoint that is whole. Changes nothing on disk if it raises."""
+        found, damaged = None, []
+        for _, folder in reversed(self._listing()):
+            try:
+                found = self._read(folder, like)
+                break
+            except _Damaged as error:
+                damaged.append((folder, error))
+        # One bad checkpoint is a torn copy. When all of several fail, the fault is elsewhere.
+        if found is None and len(damaged) > 1:
+            raise CheckpointError(
+                f"run: none of the {len(damaged)} checkpoints in {self._directory} can be read; "
+                f"the newest gave: {damaged[0][1]}. To start again, pass another checkpoint_dir."
+            ) from damaged[0][1]
+        for folder, reason in damaged:
+            names = (folder.with_suffix(f".damaged{n}") for n in itertools.count(1))
+            aside = folder.rename(next(name for name in names if not name.exists()))
+            _log.warning("Passing over a damaged checkpoint, now at %s: %s", aside, reason)
+        return found
+
+    def save(self, step: int, parts: Parts, state: State) -> None:
+        """Either adds a whole checkpoint and drops the oldest, or changes nothing."""
+        handle, labels = self._ds.to_string_handle(state), _labels(parts)
+        arrays = [np.asarray(_raw(array)) for array in parts.arrays]
+        job = {
+            "version": VERSION,
+            "handle": handle,
+            "carry": labels,
+            "crc32": list(map(_checksum, arrays)),
+        }
+        partial = self._directory / f"jaxflow_{step}.partial"
+        try:
+            self._remove_partial()
+            partial.mkdir()
+            if tree := _stored(arrays):
+                self._orbax.save(partial / "carry", self._args.StandardSave(tree))
+            (partial / "job.json").write_text(json.dumps(job, indent=1))
+            partial.rename(partial.with_suffix(""))
+        except Exception as error:  # Orbax reports a full disk as one of several types.
+            self._remove_partial()
+            raise CheckpointError(
+                f"run: could not save step {step:,} in {self._directory}: {error!s:.400}\n"
+                "Earlier checkpoints are intact, and this error's .result holds the unsaved work. "
+                "Check the free space and permissions."
+            ) from error
+        for _, old in self._listing()[:-KEPT]:
+            old.rename(old.with_suffix(".partial"))  # so that a kill leaves no half of one
+        self._remove_partial()
+
+    def _listing(self) -> list[tuple[int, Path]]:
+        matches = (re.fullmatch(r"jaxflow_([0-9]+)", x.name) for x in self._directory.iterdir())
+        return sorted((int(match[1]), self._directory / match[0]) for match in matches if match)
+
+    def _remove_partial(self) -> None:
+        for folder in self._directory.glob("jaxflow_*.partial"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _read(self, folder: Path, like: Parts) -> tuple[Parts, State]:
+        try:
+            job = json.loads((folder / "job.json").read_bytes())
+            newer = job["version"] > VERSION
+            if not newer:
+                handle, labels, checksums = str(job["handle"]), list(job["carry"]), job["crc32"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError) as error:
+            raise _Damaged(f"job.json: {error!r}") from error
+        if newer:
+            raise CheckpointError(
+                f"run: {folder} has format version {job['version']}, but this jaxflow reads up to "
+                f"version {VERSION}. Upgrade jaxflow."
+            )
+        try:
+            state = self._ds.from_string_handle(handle)
+        except DamagedHandle as error:
+            raise _Damaged(error) from error
+        except HandleError as error:
+            raise HandleError(f"run: cannot resume from {folder}. {error} {_START_ANEW}") from None
+        for stored, own in itertools.zip_longest(labels, _labels(like), fillvalue="nothing more"):
+            if stored != own:
+                raise ValueError(
+                    f"run: cannot resume from {folder}. Its carry has {stored} where this one "
+                    f"has {own}. {_START_ANEW}"
+                )
+
+        arrays = [np.empty(x.shape, x.dtype) for x in map(_raw, like.arrays)]
+        if tree := _stored(arrays):
+            try:
+                tree = self._orbax.restore(folder / "carry", self._args.StandardRestore(tree))
+            except (MemoryError, PermissionError):
+                raise
+            except Exception as error:
+                raise _Damaged(f"{error!s:.400}") from error
+        arrays = [np.asarray(tree.get(str(n), blank)) for n, blank in enumerate(arrays)]
+        if list(map(_checksum, arrays)) != checksums:
+            raise _Damaged("its arrays do not match their checksums")
+        return dataclasses.replace(like, arrays=list(map(_placed, arrays, like.arrays))), state
+
+
+_START_ANEW = "For a new job, pass another checkpoint_dir."
+
+
+def _labels(parts: Parts) -> list[str]:
+    return Spec.of(parts.tree()).labels()
+
+
+def _stored(arrays: list[Any]) -> dict[str, Any]:
+    """Orbax refuses arrays with no entries, and those need no storing."""
+    return {str(number): array for number, array in enumerate(arrays) if array.size}
+
+
+def _checksum(array: np.ndarray[Any, Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _raw(array: jax.Array) -> jax.Array:
+    return jax.random.key_data(array) if _is_key(array) else array
+
+
+def _placed(stored: np.ndarray[Any, Any], like: jax.Array) -> jax.Array:
+    """With the type and placement of `like`, so that the step computes just as it did before."""
+    array = jax.device_put(stored, _raw(like).sharding if like.committed else None)
+    if _is_key(like):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    return like.at[...].set(array) if jax.typeof(like).weak_type else array

@@ -1,0 +1,71 @@
+"""The compiled part of `run`: a fold that also records each step's metrics."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow._tracing import AnyFunction, once_per_function
+from jaxflow.control._carry import require_structure, require_unchanged
+from jaxflow.control._parts import Parts, separate
+from jaxflow.data._spec import Element, Spec
+from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.blocks import affordable
+from jaxflow.data.indexed.loop import fold_elements
+from jaxflow.data.indexed.reading import State
+
+_METRICS_BYTES = 4 * 2**20
+_MAX_STEPS = 2**16
+
+
+class Compiled(NamedTuple):
+    step: AnyFunction
+    """`(parts, element) -> (parts, metrics)`"""
+    chunk: AnyFunction
+    """`(parts, operator, state, steps) -> (parts, metrics)`, with `capacity` metric rows"""
+
+
+@once_per_function
+def compiled(user_step: AnyFunction) -> Compiled:
+    @jax.jit
+    def step(parts: Parts, element: Element) -> tuple[Parts, Any]:
+        result = user_step(parts.join(), element)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"run: step returned {jax.tree.structure(result)}. Return a pair (carry, metrics), "
+                "with None for no metrics."
+            )
+        require_structure("run", parts.structure, result[0])
+        return separate(result[0], [leaf is None for leaf in parts.fixed]), result[1]
+
+    @jax.jit
+    def chunk(parts: Parts, operator: Operator, state: State, steps: jax.Array) -> Any:
+        metrics = Spec.of(jax.eval_shape(step, parts, operator.outline.spec.tree())[1])
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), metrics.tree(capacity(metrics)))
+
+        def record(loop: tuple[Parts, Any, jax.Array], element: Element) -> Any:
+            before, rows, count = loop
+            after, latest = step(before, element)
+            require_unchanged("run", before.tree(), after.tree())
+            rows = jax.tree.map(
+                lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, count, 0), rows, latest
+            )
+            return jax.tree.map(_as_strong_as, before, after), rows, count + 1
+
+        (parts, rows, _), _ = fold_elements(
+            record, (parts, blank, jnp.uint32(0)), operator, state, steps
+        )
+        return parts, rows
+
+    return Compiled(step, chunk)
+
+
+def capacity(metrics: Spec) -> int:
+    """The most steps in one chunk."""
+    return affordable(_METRICS_BYTES, metrics.nbytes, _MAX_STEPS)
+
+
+def _as_strong_as(old: jax.Array, new: jax.Array) -> jax.Array:
+    """A leaf that turned weakly typed would make the next chunk compile again."""
+    weakened = jax.typeof(new).weak_type and not jax.typeof(old).weak_type
+    return jnp.asarray(new, new.dtype) if weakened else new

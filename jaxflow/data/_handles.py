@@ -1,0 +1,133 @@
+"""String handles: a position, and a record of the pipeline that it is a position in.
+
+docs/formats.md defines the format. Users store handles, so any change needs a new version.
+"""
+
+import base64
+import hashlib
+import json
+import re
+from typing import Any, NamedTuple
+
+from jaxflow.data._recipe import Recipe, stage
+from jaxflow.data.indexed.base import Outline
+from jaxflow.errors import HandleError
+
+VERSION = 1
+MAX_LENGTH = 2**20
+_MAX_VALUE = 120  # characters of JSON; longer values are stored as a prefix and a digest
+_MAX_DIFFERENCES = 4
+
+_VERSION = re.compile(r"jaxflow([1-9][0-9]{0,5})\.")
+_PARTS = re.compile(r"(jaxflow[0-9]+\.([\w-]+))\.([0-9a-f]{16})", re.ASCII)
+
+
+class DamagedHandle(HandleError):
+    """Not a handle at all, as opposed to the handle of something else."""
+
+
+class Contents(NamedTuple):
+    position: int
+    stages: list[list[Any]]
+    """Each is a verb, and then its values."""
+
+
+def encode(recipe: Recipe, outline: Outline, position: int) -> str:
+    stages = [[verb, *fields.values()] for verb, fields in _describe(recipe, outline)]
+    payload = base64.urlsafe_b64encode(_json([position, *stages]).encode()).decode().rstrip("=")
+    body = f"jaxflow{VERSION}.{payload}"
+    handle = f"{body}.{_digest(body)}"
+    if len(handle) > MAX_LENGTH:
+        raise ValueError(
+            f"A handle for these {len(recipe):,} stages would have {len(handle):,} characters, and "
+            f"the limit is {MAX_LENGTH:,}. Give many series to from_segments in one list."
+        )
+    return handle
+
+
+def decode(handle: Any) -> Contents:
+    if not isinstance(handle, str):
+        raise TypeError(
+            f"The handle has type {type(handle).__name__}. Pass the str that to_string_handle "
+            "returned; call .decode() on bytes."
+        )
+    if len(handle) > MAX_LENGTH:
+        raise _damaged(f"has {len(handle):,} characters, and the limit is {MAX_LENGTH:,}")
+    handle = handle.strip("\ufeff \t\r\n")  # as an editor saves it
+    if not (version := _VERSION.match(handle)):
+        raise _damaged(
+            f"{handle[:24]!r} lacks the prefix 'jaxflow{VERSION}.'" if handle else "is empty"
+        )
+    if int(version[1]) != VERSION:
+        raise HandleError(
+            f"The handle has format version {version[1]}, but this jaxflow reads up to version "
+            f"{VERSION}. Upgrade jaxflow."
+        )
+    if not (parts := _PARTS.fullmatch(handle)):
+        raise _damaged(
+            f"is cut short or altered: it ends in {handle[-20:]!r}, after no valid checksum"
+        )
+    body, payload, checksum = parts.groups()
+    if checksum != _digest(body):
+        raise _damaged(f"is altered: its checksum is {checksum} but its text gives {_digest(body)}")
+    try:
+        position, *stages = json.loads(base64.urlsafe_b64decode(payload + "=="))
+    except (ValueError, TypeError, RecursionError):
+        raise _damaged("has a valid checksum over unreadable contents") from None
+    shaped = all(isinstance(x, list) and x and isinstance(x[0], str) for x in stages)
+    if type(position) is not int or position < 0 or not shaped:
+        raise _damaged("has a valid checksum over contents that are no position")
+    return Contents(position, stages)
+
+
+def mismatch(contents: Contents, recipe: Recipe, outline: Outline) -> str | None:
+    """How the handle differs from this pipeline, if it does."""
+    expected = _describe(recipe, outline)
+    theirs, ours = [x[0] for x in contents.stages], [verb for verb, _ in expected]
+    if theirs != ours:
+        return f"the operators are {_chain(theirs)} in the handle but {_chain(ours)} in the dataset"
+    differences = []
+    for number, (stored, (verb, fields)) in enumerate(zip(contents.stages, expected, strict=True)):
+        place = f"{verb} (stage {number + 1})" if ours.count(verb) > 1 else verb
+        if len(stored) != 1 + len(fields):
+            return f"{place} has {len(stored) - 1} values in the handle but {len(fields)} here"
+        differences += [
+            f"{place} {name} is {value!r:.200} in the handle but {own!r} in the dataset"
+            for value, (name, own) in zip(stored[1:], fields.items(), strict=True)
+            if value != own
+        ]
+    if not differences and contents.position > outline.size:
+        return (
+            f"the position is {contents.position:,} but the dataset has {outline.size:,} elements"
+        )
+    return "; ".join(differences[:_MAX_DIFFERENCES]) or None
+
+
+def _describe(recipe: Recipe, outline: Outline) -> list[tuple[str, dict[str, Any]]]:
+    return [
+        (each.verb, {name: _brief(value) for name, value in each.fields().items()})
+        for each in (*recipe, stage("element", spec=outline.spec))
+    ]
+
+
+def _brief(value: Any) -> Any:
+    text = _json(value)
+    if len(text) <= _MAX_VALUE:
+        return value
+    return text[:60].strip('"') + "..." + _digest(text)
+
+
+def _chain(verbs: list[str]) -> str:
+    return f"[{', '.join(verbs[:-1]):.400}]"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _damaged(problem: str) -> DamagedHandle:
+    return DamagedHandle(f"The handle {problem}. Pass the whole string from to_string_handle.")

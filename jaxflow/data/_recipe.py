@@ -1,0 +1,64 @@
+"""How a dataset was built, in the user's terms. Handles record this rather than the operators,
+so that the operators can change without changing the stored format."""
+
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow._tracing import AnyFunction
+from jaxflow.data._function import Pinned
+from jaxflow.data._pytree import pytree, static
+from jaxflow.data._spec import Spec
+from jaxflow.data.indexed import tables, wide
+from jaxflow.data.indexed.base import Operator
+
+
+@pytree
+class Stage:
+    """One call of a verb. A recipe lists each stage after the stages of its inputs."""
+
+    verb: str = static()
+    settings: tuple[tuple[str, Any], ...] = static()
+    words: dict[str, Any]
+    """Settings that are uint32 arrays. They are leaves, so a new value never retraces."""
+    function: Pinned | None = static()
+
+    def fields(self) -> dict[str, Any]:
+        """Every setting as a JSON value, in the order that handles store them."""
+        fields = {name: _plain(value) for name, value in self.settings}
+        for name, words in self.words.items():
+            if isinstance(words, jax.core.Tracer) or words.ndim != 1:
+                raise TypeError(
+                    f"The {name} of {self.verb} is traced or batched, so it cannot be recorded in "
+                    "a handle. Use handles outside jit and vmap, on one dataset at a time."
+                )
+            fields[name] = wide.int_of(words) if len(words) == 2 else np.asarray(words).tolist()
+        return fields
+
+
+Recipe = tuple[Stage, ...]
+
+
+def stage(verb: str, function: AnyFunction | None = None, /, **settings: Any) -> Stage:
+    words = {k: v for k, v in settings.items() if isinstance(v, jax.Array | np.ndarray)}
+    fixed = tuple((k, v) for k, v in settings.items() if k not in words)
+    return Stage(verb, fixed, words, None if function is None else Pinned(function))
+
+
+def source_stage(source: Operator) -> Stage:
+    lengths, digest = source.segments().lengths, None
+    if len(lengths) > 1:  # Digested once, here, so that handles take constant time.
+        first_bytes = hashlib.sha256(lengths.astype(">i8").tobytes()).digest()[:8]
+        digest = tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
+    spec = source.outline.spec
+    return stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Spec):
+        return " ".join(value.labels())
+    if isinstance(value, tuple):  # [1.0, 2.0] and [1, 2] are the same weights.
+        return [int(x) if x == int(x) else x for x in value]
+    return value

@@ -1,0 +1,107 @@
+"""What users have stored must keep opening, and keep giving the same elements.
+
+The files in golden/ are never regenerated. A new format version adds files of its own.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same
+
+import jaxflow as jf
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def key_bits(x, key):
+    return x, jax.random.key_data(key)
+
+
+def pipelines():
+    data = jf.data
+    rows = data.from_arrays(
+        {"id": np.arange(1000, dtype=np.int32), "x": (np.arange(1000) % 7 > 2,)}
+    )
+    series = data.from_segments([np.arange(n, dtype=np.int32) + 100 * n for n in (30, 5, 41)])
+    ids = rows.map(lambda row: row["id"])
+    rbg = jax.random.wrap_key_data(jnp.array([1, 2, 3, 4], jnp.uint32), impl="rbg")
+    test = series.split([0.7, 0.3], context=4)[1]
+    return {
+        "shuffle": rows.shuffle(0).repeat().batch(4),
+        "tiny shuffle": data.range(5).shuffle(2**32 - 1).repeat(3).repeat().batch(5),
+        "large shuffle": data.range(10**9).shuffle(rbg).epoch(2**40).batch(3, True),
+        "wide shuffle": data.range(10**9 + 7).repeat(2**20).shuffle(1).batch(2),
+        "forecast": test.forecast_windows(4, 2).shuffle(1).repeat().take(50).repeat(2),
+        "padded": series.sliding_window(3, 2, 2, False).batch(4, False).named("évaluation"),
+        "counts": series.split([40, 20, 16])[1].cache().enumerate().batch(2),
+        "random split": ids.split([0.8, 0.2], key=5)[1].random_map(key_bits, 6).repeat(),
+        "mix": data.mix(
+            [ids.skip(n).shard(9, n).repeat() for n in range(4)], [0.1, 0.4, 0.2, 0.3]
+        ).batch(10),
+        "joined": data.zip(data.concatenate([ids.take(9), series]).shuffle(2), ids.repeat()),
+        "wide rows": data.from_arrays({f"c{n}": np.int8([n, 1, 2, 3, 4, 5]) for n in range(12)}),
+    }
+
+
+def next_three(iterator):
+    return [[leaf.tolist() for leaf in jax.tree.leaves(next(iterator))] for _ in range(3)]
+
+
+CASES = json.loads((GOLDEN / "handles_v1.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def datasets():
+    return pipelines()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_stored_handle_gives_its_stored_elements(name, datasets):
+    handle, ds = CASES[name]["handle"], datasets[name]
+    assert next_three(jf.data.resume(handle, datasets.values())) == CASES[name]["elements"]
+    assert ds.to_string_handle(ds.from_string_handle(handle)) == handle
+
+
+def test_handles_hold_in_a_process_with_other_devices_and_settings():
+    script = """
+import jax, jaxflow as jf, test_golden as golden
+datasets = golden.pipelines()
+assert jax.device_count() == 3
+for name in ("shuffle", "random split"):
+    case = golden.CASES[name]
+    assert golden.next_three(jf.data.resume(case["handle"], datasets.values())) == case["elements"]
+"""
+    settings = {"JAX_NUM_CPU_DEVICES": "3", "JAX_ENABLE_X64": "1", "JAX_DEFAULT_PRNG_IMPL": "rbg"}
+    environment = os.environ | settings | {"JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": "1"}
+    subprocess.run([sys.executable, "-c", script], cwd=GOLDEN.parent, env=environment, check=True)
+
+
+def golden_job(until_step, checkpoint_dir):
+    def step(carry, x):
+        seen, (key, half) = carry["seen"], carry["rest"]
+        rest = jax.random.fold_in(key, x), half + 0.5
+        return {"seen": jnp.append(seen[1:], x), "rest": rest, "count": carry["count"] + 1}, None
+
+    carry = {"seen": jnp.zeros(9, int), "rest": (jax.random.key(0), jnp.bfloat16(0)), "count": 0}
+    ds = jf.data.range(20).shuffle(3).repeat()
+    return jf.control.run(
+        step, carry, ds, until_step=until_step, checkpoint_dir=checkpoint_dir, progress=False
+    )
+
+
+def test_a_stored_checkpoint_continues_as_an_unbroken_run(tmp_path):
+    shutil.copytree(GOLDEN / "checkpoints_v1", tmp_path, dirs_exist_ok=True)
+    resumed, unbroken = golden_job(28, tmp_path), golden_job(28, None)
+    assert resumed.first_step == 25
+    assert resumed.carry["rest"][0] == unbroken.carry["rest"][0]
+    for result in (resumed, unbroken):
+        result.carry["rest"] = result.carry["rest"][1]
+    assert_same(resumed.carry, unbroken.carry)

@@ -1,0 +1,82 @@
+"""Jobs for the tests of `run`. Child processes import this too."""
+
+import functools
+import itertools
+import resource
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import reference_order
+
+import jaxflow as jf
+
+
+def numbers(seed=0):
+    return jf.data.range(50).shuffle(seed).repeat()
+
+
+def digest(carry, x):
+    """A carry that changes if any element is lost, repeated or out of order."""
+    carry = carry * jnp.uint32(31) + x.astype(jnp.uint32) + 1
+    return carry, {"digest": carry}
+
+
+def digests(count):
+    """What `digest` gives over `numbers()`, in plain Python."""
+    order = functools.partial(reference_order.permutation, 0, reference_order.SHUFFLE, n=50)
+    elements = itertools.islice(itertools.chain.from_iterable(map(order, itertools.count())), count)
+    step = lambda carry, x: (carry * 31 + x + 1) % 2**32  # noqa: E731
+    return list(itertools.accumulate(elements, step, initial=0))[1:]
+
+
+def train(checkpoint_dir, every, pipe):
+    """Sends each saved step through the pipe, and at the end the parameters and first step."""
+    series = np.random.default_rng(0).normal(size=1000).cumsum() / 10
+    windows = jf.data.from_arrays(series).forecast_windows(16, 4).shuffle(0)
+    ds = windows.random_map(lambda x, key: (x[0] + jax.random.uniform(key), x[1]), 1)
+    optimizer = optax.adam(0.01)
+
+    def step(carry, batch):
+        (weights, moments), (past, future) = carry, batch
+        loss, grads = jax.value_and_grad(lambda w: jnp.mean((past @ w - future) ** 2))(weights)
+        updates, moments = optimizer.update(grads, moments)
+        return (weights + updates, moments), loss
+
+    weights = jnp.zeros((16, 4))
+    result = jf.control.run(
+        step,
+        (weights, optimizer.init(weights)),
+        ds.repeat().batch(8),
+        until_step=6000,
+        every=every,
+        callback=lambda result: pipe.send(result.step),
+        checkpoint_dir=checkpoint_dir,
+        progress=False,
+    )
+    pipe.send((jax.device_get(result.carry), result.first_step))
+
+
+def noise(carry, x):
+    return jax.random.bits(jax.random.key(x), carry.shape, jnp.uint32), None
+
+
+def fill_the_disk(checkpoint_dir, pipe):
+    """After the first checkpoint, no file may grow past 4 KiB. Sends what `run` raises."""
+
+    def limit_files(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    try:
+        jf.control.run(
+            noise,
+            jnp.zeros(100_000, jnp.uint32),
+            jf.data.range(30),
+            every=10,
+            callback=limit_files,
+            checkpoint_dir=checkpoint_dir,
+            progress=False,
+        )
+    except jf.CheckpointError as error:
+        pipe.send((str(error), error.result.step))
