@@ -46,6 +46,20 @@ def test_running_again_finishes_the_job_and_keeps_the_last_three(tmp_path, monke
     assert names(tmp_path) == ["10", "jaxflow_40", "jaxflow_50", "jaxflow_55"]
 
 
+@pytest.mark.parametrize("name", ["layers=[64, 64]/run", "é 100%20 *?#{a}", "a.b:c"])
+def test_any_folder_name_works(name, tmp_path, caplog):
+    run(tmp_path / name, 10)
+    assert not caplog.text
+    assert run(tmp_path / name, 20).first_step == 10
+
+
+def test_a_save_that_cannot_be_read_back_is_an_error_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(ocp.Checkpointer, "save", lambda *_: None)
+    with pytest.raises(jf.CheckpointError, match="could not save step 10"):
+        run(tmp_path, 30)
+    assert not names(tmp_path)
+
+
 def test_the_save_comes_before_the_callback(tmp_path):
     seen = []
     jf.control.run(

@@ -3,6 +3,7 @@ import enum
 import hashlib
 import json
 import pickle
+from types import SimpleNamespace
 
 import flax.serialization
 import jax
@@ -174,7 +175,7 @@ def test_handles_are_short_and_printable_at_any_size():
         assert len(handle) < 1000
         assert set(handle) <= set(map(chr, range(33, 127)))
     columns["température 299"] = np.zeros(50, int)
-    with pytest.raises(jf.HandleError, match="source spec"):
+    with pytest.raises(jf.HandleError, match=r"source spec is '300\*float32.* but .*\*int32"):
         from_arrays(columns).from_string_handle(
             start_of(from_arrays(dict.fromkeys(columns, np.zeros(50))))
         )
@@ -229,7 +230,7 @@ def test_twins_need_names():
 )
 def test_element_spec_is_checked_as_tensorflow_does(spec, fits):
     ds = from_arrays({"x": np.ones((4, 3)), "y": np.arange(4)}).batch(4)
-    spec = [jax.ShapeDtypeStruct(*leaf) for leaf in spec]  # not nested like the element
+    spec = [SimpleNamespace(shape=shape, dtype=dtype) for shape, dtype in spec]  # nested otherwise
     if fits:
         assert next(resume(start_of(ds), [ds], spec))["y"].tolist() == [0, 1, 2, 3]
     else:

@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -104,6 +105,34 @@ def test_an_object_that_owns_its_pipeline_is_freed():
     data = weakref.ref(data)
     gc.collect()
     assert data() is None
+
+
+def test_a_deep_copy_keeps_the_trace():
+    class Data:
+        def __init__(self):
+            self.scale = 2
+            self.ds = jf.data.range(3).map(self.prepare)
+
+        def prepare(self, x):
+            return x * self.scale
+
+    data = Data()
+    data.scale = 10
+    assert values(copy.deepcopy(data).ds) == [0, 2, 4]
+
+
+def test_one_callable_may_hold_a_new_tracer_each_time():
+    class Scale:
+        def __call__(self, x):
+            return x * self.factor
+
+    scale = Scale()
+
+    def last(factor):
+        scale.factor = factor
+        return jf.data.range(4).map(scale)[3] * factor
+
+    assert [jax.grad(last)(factor) for factor in (1.0, 2.0)] == [6, 12]
 
 
 def test_a_map_may_close_over_tracers():

@@ -2,6 +2,7 @@ import os
 import signal
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
@@ -189,6 +190,17 @@ def test_ctrl_c_in_a_callback():
     assert int(caught.value.result.carry) == digests(20)[-1]
 
 
+@pytest.mark.parametrize(
+    ("answer", "error"), [(lambda: 1 / 0, ZeroDivisionError), (lambda: {"score": 0.3}, TypeError)]
+)
+def test_a_faulty_callback_loses_no_work(answer, error, tmp_path):
+    with pytest.raises(error) as caught:
+        run(digest, np.uint32(0), numbers(), callback=lambda _: answer(), checkpoint_dir=tmp_path)
+    result = caught.value.result
+    assert int(result.carry) == digests(result.step)[-1]
+    assert [path.name for path in tmp_path.iterdir()] == [f"jaxflow_{result.step}"]
+
+
 def test_the_bar_shows_steps_rate_and_latest_metrics(capsys):
     def step(carry, x):
         return carry, {"loss": 1 / (x + 1), "seen": x + 1, "vector": jnp.zeros(3)}
@@ -276,6 +288,32 @@ def test_model_libraries_train_and_resume_bit_for_bit(job, tmp_path):
         assert_same(arrays_in(rest.carry), arrays_in(whole.carry))
 
 
+def test_tied_nnx_weights_stay_tied(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def start():
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs))
+        model.layers[1].kernel = model.layers[0].kernel
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param), 0
+
+    def step(carry, x):
+        model, optimizer, count = carry
+        optimizer.update(model, nnx.grad(lambda model: jnp.mean((model(x) - x) ** 2))(model))
+        return model, optimizer, count + 1
+
+    ds, eager = jf.data.from_arrays(np.eye(2)).repeat(3), start()
+    for x in ds:
+        eager = step(eager, x)
+    for until_step in (2, 6):
+        options = {"until_step": until_step, "checkpoint_dir": tmp_path}
+        result = run(lambda carry, x: (step(carry, x), None), start(), ds, **options)
+    for model, _, count in (result.carry, jf.control.fold(step, start(), ds)[0]):
+        assert count == 6
+        assert model.layers[1].kernel is model.layers[0].kernel
+        np.testing.assert_allclose(model(jnp.eye(2)), eager[0](jnp.eye(2)), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -287,6 +325,19 @@ def test_model_libraries_train_and_resume_bit_for_bit(job, tmp_path):
             r"carry\['w'\] from float32\[2\] to float32\[1\]",
         ),
         (lambda ds: run(lambda c, x: (["b"], x), ["a"], ds), TypeError, r"\[0\] from 'a' to 'b'"),
+        (
+            lambda ds: run(digest, [types.SimpleNamespace()], ds),
+            TypeError,
+            "SimpleNamespace, whose",
+        ),
+        (lambda ds: run(digest, [jax.new_ref(0.0)], ds), TypeError, "neither trained nor saved"),
+        (lambda ds: run(lambda c, x: (x, x), 0.5, ds), TypeError, r"float32\[\] to int32"),
+        (lambda ds: run(lambda c, x: (c, c), jax.random.key(0), ds), TypeError, "key_data"),
+        (
+            lambda ds: run(lambda c, x: ([{"a": (x, x)}], x), [{"a": (0,)}], ds),
+            TypeError,
+            r"structure of carry\[0\]\['a'\] from",
+        ),
         (lambda ds: run(digest, np.array(2**40), ds), ValueError, "does not fit int32"),
         (lambda ds: run(digest, 0, ds, every=0), ValueError, "every is 0"),
         (lambda ds: run(digest, 0, ds, until_step=1e3), TypeError, "until_step is 1000.0"),

@@ -147,6 +147,8 @@ def test_pipelines_lower_for_accelerators(platform, expected):
     assert_same(exported.call(SERIES), expected[0])
 
 
-def test_a_dataset_pickles():
-    ds = jf.data.from_segments([SERIES[:9], SERIES[9:]]).random_map(jitter, 0).sliding_window(2)
+def test_a_dataset_pickles_unless_it_has_a_map():
+    ds = jf.data.from_segments([SERIES[:9], SERIES[9:]]).sliding_window(2).shuffle(0)
     assert values(pickle.loads(pickle.dumps(ds))) == values(ds)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(ds.random_map(jitter, 0))

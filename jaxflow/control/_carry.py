@@ -9,8 +9,8 @@ from jaxflow._tracing import varying_axes
 
 def require_unchanged(verb: str, before: Any, after: Any) -> None:
     """Raises unless a step returned a carry of the structure, shapes and dtypes it was given."""
-    named, structure = jax.tree.flatten_with_path(before)
-    require_structure(verb, structure, after)
+    require_structure(verb, before, after)
+    named = jax.tree.leaves_with_path(before)
     for (path, old), new in zip(named, jax.tree.leaves(after), strict=True):
         if axes := tuple(varying_axes(new) - varying_axes(old)):
             raise TypeError(
@@ -27,11 +27,21 @@ def require_unchanged(verb: str, before: Any, after: Any) -> None:
             )
 
 
-def require_structure(verb: str, structure: object, after: Any) -> None:
-    returned: object = jax.tree.structure(after)
-    if returned != structure:
-        remedy = "(carry, metrics)" if verb == "run" else "the carry alone"
-        raise TypeError(
-            f"{verb}: step was given a carry {structure} but returned {returned}. "
-            f"Return {remedy}, and keep the same structure."
-        )
+def require_structure(verb: str, before: Any, after: Any, path: tuple[Any, ...] = ()) -> None:
+    """Raises if the pytree structure differs, naming the innermost node where it does."""
+    if len({jax.tree.structure(before), jax.tree.structure(after)}) == 1:
+        return
+    (old_children, old), (new_children, new) = _one_level(before), _one_level(after)
+    if old == new:
+        for (key, old_child), (_, new_child) in zip(old_children, new_children, strict=True):
+            require_structure(verb, old_child, new_child, path + key)
+    returns = "(carry, metrics)" if verb == "run" else "the carry alone"
+    raise TypeError(
+        f"{verb}: step changed the structure of carry{jax.tree_util.keystr(path)} from "
+        f"{old!s:.400} to {new!s:.400}. Return {returns}, and keep the same structure, static "
+        "fields such as a model's train or eval mode included."
+    )
+
+
+def _one_level(node: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)

@@ -55,7 +55,10 @@ class Checkpoints:
             ) from error
         self._ds = ds
         self._args = ocp.args
-        self._orbax = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+        # With OCDBT, Orbax globs the path: under "runs/[64, 64]" it saves what it cannot restore.
+        self._orbax = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+        logging.getLogger("absl").addFilter(_is_not_about_merging)
+        self._has_read_back = False
 
     def restore(self, like: Parts) -> tuple[Parts, State] | None:
         """The newest checkpoint that is whole. Changes nothing on disk if it raises."""
@@ -93,15 +96,17 @@ class Checkpoints:
             self._remove_partial()
             partial.mkdir()
             if tree := _stored(arrays):
-                self._orbax.save(partial / "carry", self._args.StandardSave(tree))
+                self._orbax.save(partial / "carry", self._args.PyTreeSave(tree))
             (partial / "job.json").write_text(json.dumps(job, indent=1))
+            if not self._has_read_back:  # Better to learn now than after a crash that it fails.
+                self._read(partial, parts)
+                self._has_read_back = True
             partial.rename(partial.with_suffix(""))
         except Exception as error:  # Orbax reports a full disk as one of several types.
             self._remove_partial()
             raise CheckpointError(
                 f"run: could not save step {step:,} in {self._directory}: {error!s:.400}\n"
-                "Earlier checkpoints are intact, and this error's .result holds the unsaved work. "
-                "Check the free space and permissions."
+                "Earlier checkpoints are intact. Check the free space and permissions."
             ) from error
         for _, old in self._listing()[:-KEPT]:
             old.rename(old.with_suffix(".partial"))  # so that a kill leaves no half of one
@@ -144,7 +149,7 @@ class Checkpoints:
         arrays = [np.empty(x.shape, x.dtype) for x in map(_raw, like.arrays)]
         if tree := _stored(arrays):
             try:
-                tree = self._orbax.restore(folder / "carry", self._args.StandardRestore(tree))
+                tree = self._orbax.restore(folder / "carry", self._args.PyTreeRestore(tree))
             except (MemoryError, PermissionError):
                 raise
             except Exception as error:
@@ -156,6 +161,12 @@ class Checkpoints:
 
 
 _START_ANEW = "For a new job, pass another checkpoint_dir."
+
+
+def _is_not_about_merging(record: logging.LogRecord) -> bool:
+    """Without OCDBT, Orbax warns on every save that it has nothing to merge."""
+    text = record.getMessage()
+    return not ("Skipping merge of OCDBT" in text and "jaxflow_" in text)
 
 
 def _labels(parts: Parts) -> list[str]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxflow._tracing import AnyFunction, once_per_function
 from jaxflow.control._carry import require_structure, require_unchanged
 from jaxflow.control._parts import Parts, separate
+from jaxflow.control._ties import tie, untie
 from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.blocks import affordable
@@ -29,14 +30,15 @@ class Compiled(NamedTuple):
 def compiled(user_step: AnyFunction) -> Compiled:
     @jax.jit
     def step(parts: Parts, element: Element) -> tuple[Parts, Any]:
-        result = user_step(parts.join(), element)
+        result = user_step(untie(parts.join()), element)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"run: step returned {jax.tree.structure(result)}. Return a pair (carry, metrics), "
                 "with None for no metrics."
             )
-        require_structure("run", parts.structure, result[0])
-        return separate(result[0], [leaf is None for leaf in parts.fixed]), result[1]
+        carry = tie(result[0])
+        require_structure("run", parts.join(), carry)
+        return separate(carry, [leaf is None for leaf in parts.fixed]), result[1]
 
     @jax.jit
     def chunk(parts: Parts, operator: Operator, state: State, steps: jax.Array) -> Any:

@@ -7,6 +7,7 @@ import jax
 
 from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
 from jaxflow.control._carry import require_unchanged
+from jaxflow.control._ties import tie, untie
 from jaxflow.data._arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._spec import Element
@@ -48,13 +49,15 @@ def fold(
         reading.require_state("fold", state)
     elif reading.consumed("fold", outline, state) + limit > outline.size and outline.endless:
         raise reading.past_the_end("fold", outline)
-    return _compiled(step)(carry, operator, state, jax.device_put(wide.words_of(limit)))
+    count = jax.device_put(wide.words_of(limit))
+    carry, state = _compiled(step)(tie(carry), operator, state, count)
+    return untie(carry), state
 
 
 @once_per_function
 def _compiled(step: AnyFunction) -> AnyFunction:
     def checked(carry: Any, element: Element) -> Any:
-        result = step(carry, element)
+        result = tie(step(untie(carry), element))
         require_unchanged("fold", carry, result)
         return result
 

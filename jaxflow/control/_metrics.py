@@ -12,6 +12,8 @@ class MetricsLog:
     """Rows of metrics in arrays that double as they fill, so that reading them copies nothing."""
 
     def __init__(self, spec: Spec) -> None:
+        if any(jax.numpy.issubdtype(dtype, jax.dtypes.prng_key) for _, dtype in spec.leaves):
+            raise TypeError(f"run: the metrics {spec} hold a key. Return its jax.random.key_data.")
         self._structure = spec.structure
         self._columns = [np.empty((0, *shape), dtype) for shape, dtype in spec.leaves]
 

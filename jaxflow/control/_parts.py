@@ -1,6 +1,7 @@
 """Lets a carry hold more than arrays, as the models of Equinox and Flax do."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,9 +62,26 @@ def separate(carry: Any, moving: Sequence[bool]) -> Parts:
         if isinstance(leaf, jax.Array) or (moves and isinstance(leaf, _NUMBER)):
             arrays.append(jnp.asarray(leaf))
             fixed.append(None)
-        else:
+        elif _is_constant(leaf):
             fixed.append(Fixed(leaf))
+        else:
+            raise TypeError(
+                f"run: carry{keystr(path)} has type {type(leaf).__name__}, whose contents would be "
+                "neither trained nor saved. Use arrays, in dicts or in a class registered as a "
+                "pytree (jax.tree_util.register_dataclass); let step close over any settings."
+            )
     return Parts(arrays, structure, tuple(fixed))
+
+
+def _is_constant(leaf: Any) -> bool:
+    """A function, or a value that is immutable by Python's convention of hashing by value."""
+    if isinstance(leaf, jax.Ref):
+        return False
+    is_function = callable(leaf) and (
+        hasattr(leaf, "__name__") or isinstance(leaf, functools.partial)
+    )
+    hasher: object = type(leaf).__hash__
+    return is_function or hasher not in (None, object.__hash__)
 
 
 def settle(carry: Any, step: Callable[[Parts], Parts], data: Any) -> Parts:
@@ -108,7 +126,9 @@ def _placed_with(data: Any, parts: Parts) -> Parts:
 def _promoted(array: jax.Array, after: Any) -> jax.Array:
     """What began as a Python number takes the dtype that the step gives it."""
     if jax.typeof(array).weak_type and (array.dtype != after.dtype or not after.weak_type):
-        return jnp.asarray(array, after.dtype)
+        inexact = [jnp.issubdtype(x.dtype, jnp.inexact) for x in (array, after)]
+        # 0.5 must not become 0; kept as a float, it is reported as a change of dtype.
+        return jnp.asarray(array, array.dtype if inexact == [True, False] else after.dtype)
     return array
 
 

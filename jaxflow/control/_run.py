@@ -16,6 +16,7 @@ from jaxflow.control._interrupts import interrupts_deferred
 from jaxflow.control._metrics import MetricsLog
 from jaxflow.control._parts import Parts, settle
 from jaxflow.control._progress import Progress
+from jaxflow.control._ties import tie, untie
 from jaxflow.data._arguments import flag, function, whole_number
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._spec import Element, Spec
@@ -94,7 +95,12 @@ def run(
             _drive(job, last_step, every, callback, bar)
         return job.result()
     except KeyboardInterrupt:
-        raise _interrupted(job) from None
+        interrupted = Interrupted(f"run stopped after step {job.done.step:,}.")
+        _rescue(job, interrupted)
+        raise interrupted from None
+    except Exception as error:
+        _rescue(job, error)
+        raise
 
 
 class _Done(NamedTuple):
@@ -116,7 +122,9 @@ class _Job:
         self._compiled, self._operator, self._checkpoints = compiled(step), operator, checkpoints
         element = operator.outline.spec.tree()
         parts = settle(
-            carry, lambda parts: jax.eval_shape(self._compiled.step, parts, element)[0], operator
+            tie(carry),
+            lambda parts: jax.eval_shape(self._compiled.step, parts, element)[0],
+            operator,
         )
         metrics = Spec.of(jax.eval_shape(self._compiled.step, parts, element)[1])
         self.longest_chunk, self._log = capacity(metrics), MetricsLog(metrics)
@@ -131,29 +139,26 @@ class _Job:
             raise reading.past_the_end("run", self._operator.outline)
         steps = min(steps, self._operator.size - step)
         state, count = reading.state_at(step), jax.device_put(wide.words_of(steps))
-        with interrupts_deferred():
-            parts, rows = self._compiled.chunk(parts, self._operator, state, count)
-            self._log.write(step - self.first_step, steps, rows)
-            self.done = _Done(step + steps, jax.block_until_ready(parts))
+        parts, rows = self._compiled.chunk(parts, self._operator, state, count)
+        self._log.write(step - self.first_step, steps, rows)
+        self.done = _Done(step + steps, jax.block_until_ready(parts))
 
     def save(self) -> None:
         step, parts = self.done
         if self._checkpoints is None or step == self._saved_step:
             return
-        try:
-            with interrupts_deferred():
-                self._checkpoints.save(step, parts, reading.state_at(step))
-                self._saved_step = step
-        except CheckpointError as error:
-            error.result = self.result()
-            raise
+        with interrupts_deferred():
+            self._checkpoints.save(step, parts, reading.state_at(step))
+            self._saved_step = step
 
     def metrics(self) -> Any:
         return self._log.first(self.done.step - self.first_step)
 
     def result(self) -> Result[Any]:
         step, parts = self.done
-        return Result(parts.join(), reading.state_at(step), self.metrics(), self.first_step, step)
+        return Result(
+            untie(parts.join()), reading.state_at(step), self.metrics(), self.first_step, step
+        )
 
 
 def _drive(
@@ -171,10 +176,11 @@ def _drive(
             steps = min(steps, last_step - before)
         if every is not None:
             steps = min(steps, every - before % every)
-        job.advance(steps)
+        with interrupts_deferred():
+            job.advance(steps)
+            bar.advance(job.done.step - before, job.metrics())
         rate = steps / (time.perf_counter() - started)
         pace = max(min(int(rate * _CHUNK_SECONDS), pace * _MAX_GROWTH), 1)
-        bar.advance(job.done.step - before, job.metrics())
 
         if every is not None and job.done.step % every:
             continue
@@ -183,19 +189,31 @@ def _drive(
             save_at = time.monotonic() + _SAVE_SECONDS
         if callback is not None:
             with bar.set_aside():
-                if callback(job.result()):
+                if _asks_to_stop(callback(job.result())):
                     break
     job.save()
 
 
-def _interrupted(job: _Job) -> Interrupted:
-    error = Interrupted(
-        f"run stopped after step {job.done.step:,}. This exception's .result holds the carry and "
-        "state; in a notebook or REPL that is sys.last_value.result."
-    )
-    error.result = job.result()
-    try:
-        job.save()
-    except (KeyboardInterrupt, CheckpointError) as problem:
-        error.add_note(f"That step may not have been saved: {problem!r}")
-    return error
+def _asks_to_stop(answer: Any) -> bool:
+    # A callback that happens to return a score would otherwise end the training.
+    value = answer.item() if getattr(answer, "size", None) == 1 else answer
+    if value is not None and not (isinstance(value, int) and value in (0, 1)):
+        raise TypeError(
+            f"run: callback returned {answer!r:.60}. Return True to stop, or False or None."
+        )
+    return bool(value)
+
+
+def _rescue(job: _Job, error: Any) -> None:
+    """Whatever ended the run, the finished work is saved and leaves with the exception."""
+    with contextlib.suppress(AttributeError):
+        error.result = job.result()
+        error.add_note(
+            f"This exception's .result holds the work up to step {job.done.step:,}; in a notebook "
+            "or REPL that is sys.last_value.result."
+        )
+    if not isinstance(error, CheckpointError):
+        try:
+            job.save()
+        except (KeyboardInterrupt, CheckpointError) as problem:
+            error.add_note(f"That step may not have been saved: {problem!r}")

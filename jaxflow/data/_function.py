@@ -11,7 +11,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -26,15 +26,20 @@ from jaxflow.data._spec import Element, Spec
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """One trace. JAX's caches keep it for long, so it holds neither arrays nor the function."""
+    """One trace. JAX's caches keep it for long, so the function and constants stay outside."""
 
     jaxpr: Any
-    arguments: Spec
     result: Spec
     function: "weakref.ref[AnyFunction]"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.function(), self.arguments)
+    def __deepcopy__(self, memo: Any) -> "Program":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A dataset with a map cannot be pickled: traced again elsewhere, the function might "
+            "compute something else. Build the pipeline in each process, and store a handle."
+        )
 
 
 @pytree
@@ -70,6 +75,9 @@ class Pinned:
     def __hash__(self) -> int:
         return id(self.function)
 
+    def __deepcopy__(self, memo: Any) -> "Pinned":
+        return self
+
 
 @dataclasses.dataclass
 class _Traces:
@@ -84,7 +92,9 @@ def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
     """Traces a `referable` function, unless it has been traced for these arguments before."""
     traces = _traces_of(function)
     context = arguments, jnp.result_type(int), jax.sharding.get_abstract_mesh()
-    if context not in traces.functions:
+    known = traces.functions.get(context)
+    # Tracers among the constants belong to a transformation that may have ended.
+    if known is None or any(isinstance(x, jax.core.Tracer) for x in known.constants):
         try:
             closed, result = jax.make_jaxpr(lambda *args: _call(function, args), return_shape=True)(
                 *arguments.tree()
@@ -102,14 +112,10 @@ def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
         jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
             constants, *jax.tree.leaves(arguments.tree())
         )
-        program = Program(jaxpr, arguments, Spec.of(result), weakref.ref(function))
+        program = Program(jaxpr, Spec.of(result), weakref.ref(function))
         traces.functions[context] = Function(program, constants)
         traces.variables = _variables(function)
     return traces.functions[context]
-
-
-def _unpickle(function: AnyFunction, arguments: Spec) -> Program:
-    return trace("map", function, arguments).program
 
 
 def _call(function: AnyFunction, arguments: Element) -> Element:

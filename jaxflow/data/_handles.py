@@ -5,17 +5,19 @@ docs/formats.md defines the format. Users store handles, so any change needs a n
 
 import base64
 import hashlib
+import itertools
 import json
 import re
 from typing import Any, NamedTuple
 
 from jaxflow.data._recipe import Recipe, stage
+from jaxflow.data._spec import Spec
 from jaxflow.data.indexed.base import Outline
 from jaxflow.errors import HandleError
 
 VERSION = 1
 MAX_LENGTH = 2**20
-_MAX_VALUE = 120  # characters of JSON; longer values are stored as a prefix and a digest
+_MAX_VALUE = 120  # characters of JSON; longer values are stored as a summary and a digest
 _MAX_DIFFERENCES = 4
 
 _VERSION = re.compile(r"jaxflow([1-9][0-9]{0,5})\.")
@@ -111,10 +113,17 @@ def _describe(recipe: Recipe, outline: Outline) -> list[tuple[str, dict[str, Any
 
 
 def _brief(value: Any) -> Any:
+    """A setting as a short JSON value."""
+    summary = None
+    if isinstance(value, Spec):
+        # Names take the room, so a wide element keeps its types for error messages instead.
+        runs = itertools.groupby(label.rpartition(":")[2] for label in value.labels())
+        summary = " ".join(f"{len(list(run))}*{kind}" for kind, run in runs)
+        value = " ".join(value.labels())
+    elif isinstance(value, tuple):  # [1.0, 2.0] and [1, 2] are the same weights.
+        value = [int(x) if x == int(x) else x for x in value]
     text = _json(value)
-    if len(text) <= _MAX_VALUE:
-        return value
-    return text[:60].strip('"') + "..." + _digest(text)
+    return value if len(text) <= _MAX_VALUE else f"{summary or text:.90}...{_digest(text)}"
 
 
 def _chain(verbs: list[str]) -> str:

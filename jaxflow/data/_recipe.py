@@ -10,7 +10,6 @@ import numpy as np
 from jaxflow._tracing import AnyFunction
 from jaxflow.data._function import Pinned
 from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Spec
 from jaxflow.data.indexed import tables, wide
 from jaxflow.data.indexed.base import Operator
 
@@ -26,8 +25,8 @@ class Stage:
     function: Pinned | None = static()
 
     def fields(self) -> dict[str, Any]:
-        """Every setting as a JSON value, in the order that handles store them."""
-        fields = {name: _plain(value) for name, value in self.settings}
+        """Every setting as a concrete value, in the order that handles store them."""
+        fields = dict(self.settings)
         for name, words in self.words.items():
             if isinstance(words, jax.core.Tracer) or words.ndim != 1:
                 raise TypeError(
@@ -54,11 +53,3 @@ def source_stage(source: Operator) -> Stage:
         digest = tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
     spec = source.outline.spec
     return stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Spec):
-        return " ".join(value.labels())
-    if isinstance(value, tuple):  # [1.0, 2.0] and [1, 2] are the same weights.
-        return [int(x) if x == int(x) else x for x in value]
-    return value
