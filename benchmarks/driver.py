@@ -11,7 +11,7 @@ from benchmarks.timing import heading, report, seconds, steps_per_round
 from benchmarks.workloads import WORKLOADS, Params, by_fold, step_and_loss, train_step
 
 RUN_SECONDS = 2.0
-ROUNDS = 7
+ROUNDS = 15
 
 
 def by_run(params: Params, ds: jf.data.Dataset, steps: int) -> Params:
