@@ -12,6 +12,7 @@ SUITES = {
     "tf_data": (".venv-tensorflow", "tensorflow"),
     "grain_peer": (".venv-tensorflow", "grain"),
     "datarax_peer": (".venv-datarax", "datarax"),
+    "shards": (".venv-tensorflow", "tensorflow"),
     "driver": (None, "numpy"),
     "scaling": (None, "numpy"),
 }

@@ -1,7 +1,21 @@
 """Datasets as pure iterator states that compile into a JAX training loop."""
 
 from jaxflow import control, data
-from jaxflow.errors import CheckpointError, HandleError, Interrupted, OutOfRangeError
+from jaxflow.errors import (
+    CheckpointError,
+    HandleError,
+    Interrupted,
+    OutOfRangeError,
+    StaleIncarnationError,
+)
 
-__all__ = ["CheckpointError", "HandleError", "Interrupted", "OutOfRangeError", "control", "data"]
+__all__ = [
+    "CheckpointError",
+    "HandleError",
+    "Interrupted",
+    "OutOfRangeError",
+    "StaleIncarnationError",
+    "control",
+    "data",
+]
 __version__ = "0.1.0"

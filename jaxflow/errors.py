@@ -11,6 +11,10 @@ class HandleError(ValueError):
     """A string handle is damaged, too new, or belongs to another pipeline."""
 
 
+class StaleIncarnationError(ValueError):
+    """An incarnation id is not that of the `MultiDeviceIterator` state it came with."""
+
+
 class CheckpointError(OSError):
     """A checkpoint could not be written or read."""
 

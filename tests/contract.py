@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same
+from model import Item, padded
 
 import jaxflow as jf
 
@@ -41,6 +42,7 @@ def check_contract(ds, model):
             for check in (_python_loop, _eager_next, _jitted_next, _scan, _fold, _run)
         ]
     _resumes_at_every_cut(ds, expected, finite)
+    _deals_to_shards(ds, expected, finite)
     for end in ends:
         assert_same(end, ends[0])
         assert bool(ds.done(end)) == finite
@@ -161,3 +163,22 @@ def _resumes_at_every_cut(ds, expected, finite):
         elements += twice if finite else itertools.islice(twice, left - left // 2)
         assert_same(elements, expected[cut:])
         next(whole, None)
+
+
+def _deals_to_shards(ds, expected, finite):
+    it = jf.data.MultiDeviceIterator(ds, jax.devices()[:3])
+    rounds = -(-len(expected) // 3)
+    steps = list(it if finite else itertools.islice(it, rounds))
+    assert len(steps) == rounds
+    dealt = [row for step in steps for row in _rows(step, 3)]
+    # `padded` of one element, less its leading axis, is that element under a true mask.
+    wanted = [_rows(padded([Item(x)], 1), 1)[0] for x in expected]
+    assert_same(dealt[: len(expected)], wanted)
+    if finite:
+        assert not any(map(np.any, jax.tree.leaves(dealt[len(expected) :])))
+
+
+def check_distributed(ds, model):
+    """Batches of the dataset, with each device reading its own rows."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("d",)), jax.P("d"))
+    check_values(ds.batch(4, False).distribute(sharding), model.batch(4, False))

@@ -1,5 +1,6 @@
 import contextlib
 import logging
+import re
 
 import jax
 import numpy as np
@@ -43,3 +44,10 @@ def compilations():
             yield seen
     finally:
         logger.removeHandler(handler)
+
+
+def assert_no_collectives(lowered):
+    program = lowered.compile().as_text()
+    assert not re.findall(
+        r"all-reduce|all-gather|all-to-all|collective-\w+|reduce-scatter", program
+    )

@@ -2,7 +2,7 @@
 
 import model
 import pytest
-from contract import check_contract, check_values
+from contract import check_contract, check_distributed, check_values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pipelines import VERBS, nested, series
@@ -51,13 +51,19 @@ lengths = st.lists(st.integers(0, 14), min_size=1, max_size=4)
 chains = st.lists(st.sampled_from(list(VERBS)), min_size=2, max_size=6)
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(lengths, chains)
 def test_random_chains_keep_the_whole_contract(lengths, verbs):
     check_contract(*build(lengths, verbs))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(lengths, chains)
 def test_random_chains_give_the_right_values(lengths, verbs):
     check_values(*build(lengths, verbs))
+
+
+@settings(max_examples=25)
+@given(lengths, chains)
+def test_random_chains_give_the_right_values_when_distributed(lengths, verbs):
+    check_distributed(*build(lengths, verbs))

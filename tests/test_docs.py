@@ -66,3 +66,9 @@ def test_dlinear_reproduces_the_paper(third_party_data, capsys):
     assert "8209 training, 2785 validation and 2785 test windows" in output
     assert "repeat last value: test MSE 1.29437" in output
     assert float(re.search(r"DLinear: test MSE (\S+)", output)[1]) <= 0.385
+
+
+def test_both_data_parallel_styles_learn_the_same_weights(capsys):
+    output = run_example("data_parallel.py", False, capsys)
+    assert [float(loss) < 0.02 for loss in re.findall(r"loss (\S+) on 8", output)] == [True, True]
+    assert float(re.search(r"in a weight: (\S+)", output)[1]) < 1e-5

@@ -16,9 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.control._parts import Parts
+from jaxflow.control._team import Team, to_host
 from jaxflow.data._dataset import Dataset
 from jaxflow.data._handles import DamagedHandle
 from jaxflow.data._spec import Spec
+from jaxflow.data.indexed import wide
 from jaxflow.data.indexed.reading import State
 from jaxflow.errors import CheckpointError, HandleError
 
@@ -33,7 +35,7 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
-    def __init__(self, directory: str | os.PathLike[str], ds: Dataset) -> None:
+    def __init__(self, directory: str | os.PathLike[str], ds: Dataset, team: Team) -> None:
         try:
             import orbax.checkpoint as ocp
         except ImportError as error:
@@ -45,6 +47,11 @@ class Checkpoints:
             raise ValueError(
                 f"run: checkpoint_dir is {directory!r}. Pass the path of a local or mounted folder."
             )
+        if team.leads and jax.process_index():
+            raise ValueError(
+                f"run: process {jax.process_index()} is training alone, and only process 0 can "
+                "write checkpoints. Call distribute() on the dataset, so that all train together."
+            )
         self._directory = Path(directory).expanduser().resolve()
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
@@ -53,10 +60,13 @@ class Checkpoints:
                 f"run: cannot make the folder {self._directory} ({error.strerror}). "
                 "Pass another checkpoint_dir."
             ) from error
-        self._ds = ds
+        self._ds, self._team = ds, team
         self._args = ocp.args
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         # With OCDBT, Orbax globs the path: under "runs/[64, 64]" it saves what it cannot restore.
-        self._orbax = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+        self._orbax = ocp.Checkpointer(handler, multiprocessing_options=alone)
         logging.getLogger("absl").addFilter(_is_not_about_merging)
         self._has_read_back = False
 
@@ -75,7 +85,13 @@ class Checkpoints:
                 f"run: none of the {len(damaged)} checkpoints in {self._directory} can be read; "
                 f"the newest gave: {damaged[0][1]}. To start again, pass another checkpoint_dir."
             ) from damaged[0][1]
-        for folder, reason in damaged:
+        (steps,) = self._team.poll(0 if found is None else wide.int_of(found[1].position))
+        if len(set(steps)) > 1:
+            raise CheckpointError(
+                f"run: the processes found checkpoints at steps {steps} in {self._directory}. "
+                "Pass a checkpoint_dir that all of them share."
+            )
+        for folder, reason in damaged if self._team.leads else []:
             names = (folder.with_suffix(f".damaged{n}") for n in itertools.count(1))
             aside = folder.rename(next(name for name in names if not name.exists()))
             _log.warning("Passing over a damaged checkpoint, now at %s: %s", aside, reason)
@@ -84,7 +100,21 @@ class Checkpoints:
     def save(self, step: int, parts: Parts, state: State) -> None:
         """Either adds a whole checkpoint and drops the oldest, or changes nothing."""
         handle, labels = self._ds.to_string_handle(state), _labels(parts)
-        arrays = [np.asarray(_raw(array)) for array in parts.arrays]
+        arrays, failure = [to_host(_raw(array)) for array in parts.arrays], None
+        try:
+            if self._team.leads:
+                self._write(step, handle, labels, arrays)
+        except Exception as error:  # Orbax reports a full disk as one of several types.
+            self._remove_partial()
+            failure = error
+        if any(self._team.poll(failure is not None)[0]):
+            raise CheckpointError(
+                f"run: could not save step {step:,} in {self._directory}: "
+                f"{failure or 'see process 0'!s:.400}\n"
+                "Earlier checkpoints are intact. Check the free space and permissions."
+            ) from failure
+
+    def _write(self, step: int, handle: str, labels: list[str], arrays: list[Any]) -> None:
         job = {
             "version": VERSION,
             "handle": handle,
@@ -92,22 +122,15 @@ class Checkpoints:
             "crc32": list(map(_checksum, arrays)),
         }
         partial = self._directory / f"jaxflow_{step}.partial"
-        try:
-            self._remove_partial()
-            partial.mkdir()
-            if tree := _stored(arrays):
-                self._orbax.save(partial / "carry", self._args.PyTreeSave(tree))
-            (partial / "job.json").write_text(json.dumps(job, indent=1))
-            if not self._has_read_back:  # Better to learn now than after a crash that it fails.
-                self._read(partial, parts)
-                self._has_read_back = True
-            partial.rename(partial.with_suffix(""))
-        except Exception as error:  # Orbax reports a full disk as one of several types.
-            self._remove_partial()
-            raise CheckpointError(
-                f"run: could not save step {step:,} in {self._directory}: {error!s:.400}\n"
-                "Earlier checkpoints are intact. Check the free space and permissions."
-            ) from error
+        self._remove_partial()
+        partial.mkdir()
+        if tree := _stored(arrays):
+            self._orbax.save(partial / "carry", self._args.PyTreeSave(tree))
+        (partial / "job.json").write_text(json.dumps(job, indent=1))
+        if not self._has_read_back:  # Better to learn now than after a crash that it fails.
+            self._load(partial, arrays, job["crc32"])
+            self._has_read_back = True
+        partial.rename(partial.with_suffix(""))
         for _, old in self._listing()[:-KEPT]:
             old.rename(old.with_suffix(".partial"))  # so that a kill leaves no half of one
         self._remove_partial()
@@ -145,8 +168,11 @@ class Checkpoints:
                     f"run: cannot resume from {folder}. Its carry has {stored} where this one "
                     f"has {own}. {_START_ANEW}"
                 )
+        arrays = self._load(folder, list(map(_raw, like.arrays)), checksums)
+        return dataclasses.replace(like, arrays=list(map(_placed, arrays, like.arrays))), state
 
-        arrays = [np.empty(x.shape, x.dtype) for x in map(_raw, like.arrays)]
+    def _load(self, folder: Path, like: list[Any], checksums: object) -> list[Any]:
+        arrays = [np.empty(x.shape, x.dtype) for x in like]
         if tree := _stored(arrays):
             try:
                 tree = self._orbax.restore(folder / "carry", self._args.PyTreeRestore(tree))
@@ -157,7 +183,7 @@ class Checkpoints:
         arrays = [np.asarray(tree.get(str(n), blank)) for n, blank in enumerate(arrays)]
         if list(map(_checksum, arrays)) != checksums:
             raise _Damaged("its arrays do not match their checksums")
-        return dataclasses.replace(like, arrays=list(map(_placed, arrays, like.arrays))), state
+        return arrays
 
 
 _START_ANEW = "For a new job, pass another checkpoint_dir."
@@ -192,7 +218,11 @@ def _raw(array: jax.Array) -> jax.Array:
 
 def _placed(stored: np.ndarray[Any, Any], like: jax.Array) -> jax.Array:
     """With the type and placement of `like`, so that the step computes just as it did before."""
-    array = jax.device_put(stored, _raw(like).sharding if like.committed else None)
+    if like.committed:
+        sharding = _raw(like).sharding
+        array = jax.make_array_from_callback(stored.shape, sharding, lambda part: stored[part])
+    else:
+        array = jax.device_put(stored)
     if _is_key(like):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     return like.at[...].set(array) if jax.typeof(like).weak_type else array

@@ -1,5 +1,6 @@
 """The compiled part of `run`: a fold that also records each step's metrics."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jaxflow.control._parts import Parts, separate
 from jaxflow.control._ties import tie, untie
 from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed.base import Operator
-from jaxflow.data.indexed.blocks import affordable
+from jaxflow.data.indexed.blocks import affordable, element_from
 from jaxflow.data.indexed.loop import fold_elements
 from jaxflow.data.indexed.reading import State
 
@@ -42,8 +43,8 @@ def compiled(user_step: AnyFunction) -> Compiled:
 
     @jax.jit
     def chunk(parts: Parts, operator: Operator, state: State, steps: jax.Array) -> Any:
-        metrics = Spec.of(jax.eval_shape(step, parts, operator.outline.spec.tree())[1])
-        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), metrics.tree(capacity(metrics)))
+        metrics = jax.eval_shape(step, parts, element_type(operator))[1]
+        blank = jax.tree.map(functools.partial(_blank_rows, capacity(Spec.of(metrics))), metrics)
 
         def record(loop: tuple[Parts, Any, jax.Array], element: Element) -> Any:
             before, rows, count = loop
@@ -60,6 +61,19 @@ def compiled(user_step: AnyFunction) -> Compiled:
         return parts, rows
 
     return Compiled(step, chunk)
+
+
+def element_type(operator: Operator) -> Element:
+    """Like `element_spec`, with the sharding that is part of a type on an Explicit mesh."""
+    if operator.sharding is None:
+        return operator.outline.spec.tree()
+    return jax.eval_shape(element_from, operator, jax.ShapeDtypeStruct((2,), jnp.uint32))
+
+
+def _blank_rows(count: int, metric: Any) -> jax.Array:
+    layout = jax.typeof(metric).sharding
+    stacked = layout.update(spec=jax.P(None, *layout.spec)) if any(layout.spec) else None
+    return jnp.zeros((count, *metric.shape), metric.dtype, out_sharding=stacked)
 
 
 def capacity(metrics: Spec) -> int:

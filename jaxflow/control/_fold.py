@@ -10,6 +10,7 @@ from jaxflow.control._carry import require_unchanged
 from jaxflow.control._ties import tie, untie
 from jaxflow.data._arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data._dataset import Dataset, operator_of
+from jaxflow.data._placing import replicate
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import reading, wide
 from jaxflow.data.indexed.base import Operator
@@ -49,8 +50,8 @@ def fold(
         reading.require_state("fold", state)
     elif reading.consumed("fold", outline, state) + limit > outline.size and outline.endless:
         raise reading.past_the_end("fold", outline)
-    count = jax.device_put(wide.words_of(limit))
-    carry, state = _compiled(step)(tie(carry), operator, state, count)
+    count = replicate(wide.words_of(limit), operator.sharding)
+    carry, state = _compiled(step)(tie(carry), operator, reading.placed_for(operator, state), count)
     return untie(carry), state
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxflow.control._team import to_host
 from jaxflow.data._spec import Spec
 
 
@@ -25,7 +26,7 @@ class MetricsLog:
                 column = np.empty((2 * start + count, *column.shape[1:]), column.dtype)
                 column[:start] = self._columns[number][:start]
                 self._columns[number] = column
-            column[start : start + count] = np.asarray(new)[:count]
+            column[start : start + count] = to_host(new)[:count]
 
     def first(self, count: int) -> Any:
         views = [column[:count] for column in self._columns]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxflow.data._arguments import reals, whole_number
-from jaxflow.data._dataset import Dataset, operator_of
+from jaxflow.data._dataset import Dataset, assembled, operator_of
 from jaxflow.data._recipe import source_stage, stage
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import combine, sources
@@ -96,9 +96,13 @@ def _combined(
     **settings: Any,
 ) -> Dataset:
     inputs = listed(verb, "datasets", datasets)
-    operator = build([operator_of(verb, dataset) for dataset in inputs])
+    shardings = {operator_of(verb, dataset).sharding for dataset in inputs} - {None}
+    if len(shardings) > 1:
+        raise ValueError(f"{verb}: the inputs are distributed differently. Distribute the result.")
+    operator = build([dataset._operator for dataset in inputs])
     earlier = (each for dataset in inputs for each in dataset._recipe)
-    return Dataset(operator, (*earlier, stage(verb, inputs=len(inputs), **settings)))
+    recipe = (*earlier, stage(verb, inputs=len(inputs), **settings))
+    return assembled(operator, recipe, shardings.pop() if shardings else None)
 
 
 def listed(verb: str, noun: str, items: Iterable[Any]) -> list[Any]:

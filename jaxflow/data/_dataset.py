@@ -15,13 +15,15 @@ from jaxflow.data._arguments import (
     reals,
     whole_number,
 )
-from jaxflow.data._pytree import pytree
+from jaxflow.data._placing import replicate
+from jaxflow.data._pytree import pytree, static
 from jaxflow.data._recipe import Recipe, Stage, stage
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import (
     batch,
     cache,
     combine,
+    distribute,
     maps,
     order,
     reading,
@@ -33,7 +35,6 @@ from jaxflow.data.indexed import (
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import State
-from jaxflow.errors import HandleError
 
 
 @pytree
@@ -51,15 +52,23 @@ class Dataset:
 
     _operator: Operator
     _recipe: Recipe
+    _sharding: jax.NamedSharding | None = static(default=None)
+
+    @property
+    def _reader(self) -> Operator:
+        """The operator to read from. Verbs build on `_operator`, so distribute stays last."""
+        if self._sharding is None:
+            return self._operator
+        return distribute.Distribute(self._operator.outline, self._operator, self._sharding)
 
     def _then(self, operator: Operator, last: Stage) -> "Dataset":
-        return Dataset(operator, (*self._recipe, last))
+        return assembled(operator, (*self._recipe, last), self._sharding)
 
     # Reading
 
     def init(self) -> State:
         """The state before the first element."""
-        return reading.state_at(0)
+        return reading.state_at(self._reader, 0)
 
     def next(self, state: State) -> tuple[Element, State]:
         """The element at `state`, and the state after it. Pure, so it runs under any transform.
@@ -72,7 +81,7 @@ class Dataset:
         >>> int(element), int(ds.next(state)[0])
         (0, 1)
         """
-        return reading.next_element(self._operator, state)
+        return reading.next_element(self._reader, state)
 
     def done(self, state: State) -> jax.Array:
         """A boolean scalar: whether nothing is left."""
@@ -86,7 +95,7 @@ class Dataset:
         >>> int(next(it)), [int(x) for x in ds.iterate(it.state)]
         (0, [1, 2, 3])
         """
-        return Iterator(self, self._operator, self.init() if state is None else state)
+        return Iterator(self, self._reader, self.init() if state is None else state)
 
     def __iter__(self) -> Iterator:
         return self.iterate()
@@ -105,7 +114,7 @@ class Dataset:
             raise TypeError(f"ds[i]: got {index}. For a range, use ds.take(stop).skip(start).")
         if type(index) is not int:
             index = integer_scalar("ds[i]", "the index", index, minimum=-MAX_COUNT)
-        return reading.element_at(self._operator, index)
+        return reading.element_at(self._reader, index)
 
     @property
     def element_spec(self) -> Element:
@@ -138,13 +147,8 @@ class Dataset:
 
     def from_string_handle(self, handle: str) -> State:
         """The state in a handle. Raises `HandleError` if it is damaged, or another pipeline's."""
-        contents = _handles.decode(handle)
-        if problem := _handles.mismatch(contents, self._recipe, self._operator.outline):
-            raise HandleError(
-                f"The handle belongs to another pipeline: {problem}. "
-                "Build the pipeline as it was when the handle was made, or start from init()."
-            )
-        return reading.state_at(contents.position)
+        contents = _handles.decode_for(handle, self._recipe, self._operator.outline)
+        return reading.state_at(self._reader, contents.position)
 
     def named(self, name: str) -> "Dataset":
         """The same elements, under a name that handles record, to tell like pipelines apart.
@@ -156,6 +160,20 @@ class Dataset:
         if not isinstance(name, str):
             raise TypeError(f"named: name is {name!r}. Pass a string.")
         return self._then(self._operator, stage("named", name=name))
+
+    # Devices
+
+    def distribute(self, sharding: jax.NamedSharding | None = None) -> "Dataset":
+        """The same elements as global arrays, with axis 0 split over all devices or as given.
+
+        The sources are replicated, and each device reads its own rows. Handles do not record the
+        sharding, so a job can continue on any number of devices.
+
+        >>> batch = jf.data.range(64).batch(16).distribute()[1]
+        >>> batch.shape, batch.addressable_shards[0].data.tolist()  # on 8 devices
+        ((16,), [16, 17])
+        """
+        return assembled(self._operator, self._recipe, distribute.checked_sharding(sharding))
 
     # Grouping
 
@@ -341,10 +359,17 @@ class Dataset:
         )
 
 
+def assembled(operator: Operator, recipe: Recipe, sharding: jax.NamedSharding | None) -> Dataset:
+    if sharding is not None:
+        distribute.require_divisible(operator, sharding)
+        operator, recipe = replicate((operator, recipe), sharding)
+    return Dataset(operator, recipe, sharding)
+
+
 def operator_of(verb: str, dataset: object) -> Operator:
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"{verb}: got {type(dataset).__name__} where a Dataset belongs. "
             "Make one from arrays with jaxflow.data.from_arrays."
         )
-    return dataset._operator
+    return dataset._reader

@@ -30,6 +30,7 @@ class Program:
 
     jaxpr: Any
     result: Spec
+    mesh: Any
     function: "weakref.ref[AnyFunction]"
 
     def __deepcopy__(self, memo: Any) -> "Program":
@@ -57,7 +58,9 @@ class Function:
     def _apply(self, *arguments: Element) -> Element:
         program, leaves = self.program, jax.tree.leaves(arguments)
         program.result.require_representable()
-        if any(map(_typed_by_mesh, [*leaves, *self.constants])):
+        # A trace made while a mesh was set is valid only under that mesh.
+        moved = not program.mesh.empty and program.mesh != jax.sharding.get_abstract_mesh()
+        if moved or any(map(_typed_by_mesh, [*leaves, *self.constants])):
             return _trace_again(program, arguments)
         results = jaxpr_as_fun(program.jaxpr)(*self.constants, *leaves)
         return jax.tree.unflatten(program.result.structure, results)
@@ -91,7 +94,8 @@ _traces_of = once_per_function(lambda _: _Traces())
 def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
     """Traces a `referable` function, unless it has been traced for these arguments before."""
     traces = _traces_of(function)
-    context = arguments, jnp.result_type(int), jax.sharding.get_abstract_mesh()
+    mesh = jax.sharding.get_abstract_mesh()
+    context = arguments, jnp.result_type(int), mesh
     known = traces.functions.get(context)
     # Tracers among the constants belong to a transformation that may have ended.
     if known is None or any(isinstance(x, jax.core.Tracer) for x in known.constants):
@@ -112,7 +116,7 @@ def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
         jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
             constants, *jax.tree.leaves(arguments.tree())
         )
-        program = Program(jaxpr, Spec.of(result), weakref.ref(function))
+        program = Program(jaxpr, Spec.of(result), mesh, weakref.ref(function))
         traces.functions[context] = Function(program, constants)
         traces.variables = _variables(function)
     return traces.functions[context]
@@ -138,7 +142,7 @@ def _trace_again(program: Program, arguments: Element) -> Element:
     for name, value in traces.variables.items():
         if name in now and now[name] != value:
             raise ValueError(
-                "map: under shard_map or an Explicit mesh the function must be traced again, but "
+                "map: under this mesh or shard_map the function must be traced again, but "
                 f"its variable `{name}` has been reassigned since the pipeline was built. Bind the "
                 f"value, as in `lambda x, {name}={name}: ...`."
             )

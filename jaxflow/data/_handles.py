@@ -32,11 +32,15 @@ class Contents(NamedTuple):
     position: int
     stages: list[list[Any]]
     """Each is a verb, and then its values."""
+    record: dict[str, Any]
+    """What the state holds besides a position."""
 
 
-def encode(recipe: Recipe, outline: Outline, position: int) -> str:
+def encode(recipe: Recipe, outline: Outline, position: int, *record: dict[str, Any]) -> str:
     stages = [[verb, *fields.values()] for verb, fields in _describe(recipe, outline)]
-    payload = base64.urlsafe_b64encode(_json([position, *stages]).encode()).decode().rstrip("=")
+    payload = (
+        base64.urlsafe_b64encode(_json([position, *stages, *record]).encode()).decode().rstrip("=")
+    )
     body = f"jaxflow{VERSION}.{payload}"
     handle = f"{body}.{_digest(body)}"
     if len(handle) > MAX_LENGTH:
@@ -76,10 +80,21 @@ def decode(handle: Any) -> Contents:
         position, *stages = json.loads(base64.urlsafe_b64decode(payload + "=="))
     except (ValueError, TypeError, RecursionError):
         raise _damaged("has a valid checksum over unreadable contents") from None
+    record = stages.pop() if stages and isinstance(stages[-1], dict) else {}
     shaped = all(isinstance(x, list) and x and isinstance(x[0], str) for x in stages)
     if type(position) is not int or position < 0 or not shaped:
         raise _damaged("has a valid checksum over contents that are no position")
-    return Contents(position, stages)
+    return Contents(position, stages, record)
+
+
+def decode_for(handle: Any, recipe: Recipe, outline: Outline) -> Contents:
+    contents = decode(handle)
+    if problem := mismatch(contents, recipe, outline):
+        raise HandleError(
+            f"The handle belongs to another pipeline: {problem}. "
+            "Build the pipeline as it was when the handle was made, or start from init()."
+        )
+    return contents
 
 
 def mismatch(contents: Contents, recipe: Recipe, outline: Outline) -> str | None:

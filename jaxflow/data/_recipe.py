@@ -33,7 +33,7 @@ class Stage:
                     f"The {name} of {self.verb} is traced or batched, so it cannot be recorded in "
                     "a handle. Use handles outside jit and vmap, on one dataset at a time."
                 )
-            fields[name] = wide.int_of(words) if len(words) == 2 else np.asarray(words).tolist()
+            fields[name] = wide.int_of(words) if len(words) == 2 else jax.device_get(words).tolist()
         return fields
 
 

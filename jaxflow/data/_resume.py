@@ -1,14 +1,11 @@
 """The feedable iterator: a handle chooses the dataset."""
 
 from collections.abc import Iterable
-from typing import Any
-
-import jax
 
 from jaxflow.data import _handles
 from jaxflow.data._constructors import listed
 from jaxflow.data._dataset import Dataset, operator_of
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data._spec import Element, spec_mismatch
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import state_at
 from jaxflow.errors import HandleError
@@ -43,29 +40,7 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
             'cannot see data values. Tell them apart with named, as in ds.named("val"), and make '
             "the handle from the named dataset."
         )
-    if element_spec is not None:
-        _require_compatible(element_spec, outlines[fitting[0]].spec)
-    return candidates[fitting[0]].iterate(state_at(contents.position))
-
-
-def _require_compatible(element_spec: Element, actual: Spec) -> None:
-    wanted = jax.tree.leaves(element_spec)
-    if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in wanted):
-        raise TypeError(
-            f"resume: element_spec is {element_spec!r}. Pass jax.ShapeDtypeStructs, such as a "
-            "dataset's element_spec."
-        )
-    if len(wanted) != len(actual.leaves) or not all(
-        leaf.dtype == dtype and _compatible(leaf.shape, shape)
-        for leaf, (shape, dtype) in zip(wanted, actual.leaves, strict=True)
-    ):
-        raise HandleError(
-            f"resume: element_spec is {Spec.of(element_spec)} but the handle's dataset yields "
-            f"{actual}. Give the datasets one element spec, for instance by batching them alike."
-        )
-
-
-def _compatible(wanted: tuple[Any, ...], shape: tuple[int, ...]) -> bool:
-    return len(wanted) == len(shape) and all(
-        size in (None, own) for size, own in zip(wanted, shape, strict=True)
-    )
+    chosen, spec = candidates[fitting[0]], outlines[fitting[0]].spec
+    if element_spec is not None and (problem := spec_mismatch("resume", element_spec, spec)):
+        raise HandleError(problem)
+    return chosen.iterate(state_at(operator_of("resume", chosen), contents.position))

@@ -76,3 +76,24 @@ def require_same(verb: str, noun: str, specs: list[Spec]) -> None:
                 f"{verb}: {noun} {number} has elements {spec} but {noun} 0 has {specs[0]}. "
                 "Give them one structure, shape and dtype."
             )
+
+
+def spec_mismatch(verb: str, element_spec: Element, actual: Spec) -> str | None:
+    """TensorFlow's check of output types and shapes: nesting aside, and `None` for any size."""
+    wanted = jax.tree.leaves(element_spec)
+    if not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in wanted):
+        raise TypeError(
+            f"{verb}: element_spec is {element_spec!r}. Pass jax.ShapeDtypeStructs, such as a "
+            "dataset's element_spec."
+        )
+    if len(wanted) == len(actual.leaves) and all(
+        leaf.dtype == dtype
+        and len(leaf.shape) == len(shape)
+        and all(size in (None, own) for size, own in zip(leaf.shape, shape, strict=True))
+        for leaf, (shape, dtype) in zip(wanted, actual.leaves, strict=True)
+    ):
+        return None
+    return (
+        f"{verb}: element_spec is {Spec.of(element_spec)} but the dataset yields {actual}. "
+        "Correct the spec, or batch and map the dataset to fit it."
+    )

@@ -139,6 +139,11 @@ class Operator(abc.ABC):
     def size(self) -> int:
         return self.outline.size
 
+    @property
+    def sharding(self) -> jax.NamedSharding | None:
+        """How elements are laid out over a mesh, if they are."""
+        return None
+
     @abc.abstractmethod
     def locate(self, request: Request) -> Plan:
         """Plans a fetch. Runs under `wide.arithmetic`, and never on an empty operator."""

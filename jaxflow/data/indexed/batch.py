@@ -16,9 +16,11 @@ class Batch(Unary):
     batch_size: int = static()
     padded: bool = static()
 
+    def members(self, request: Request) -> Request:
+        return Request(request.index * u64(self.batch_size), request.epoch, self.batch_size)
+
     def locate(self, request: Request) -> Plan:
-        request = request.each()
-        members = Request(request.index * u64(self.batch_size), request.epoch, self.batch_size)
+        members = self.members(request.each())
         if not self.padded:
             return self.upstream.locate(members), None
         members, last = members.each(), u64(self.upstream.size - 1)

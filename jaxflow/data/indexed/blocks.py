@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
-from jaxflow.data._spec import Spec
+from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import wide
 from jaxflow.data.indexed.base import Operator, Plan, Request
 from jaxflow.data.indexed.wide import u64
@@ -26,6 +26,13 @@ def plan_from(operator: Operator, position: jax.Array, count: int | None = None)
             index += jnp.arange(count, dtype=jnp.uint64)
         index = jnp.minimum(index, u64(operator.size - 1))
         return operator.locate(Request(index, jnp.zeros_like(index)))
+
+
+def element_from(operator: Operator, position: jax.Array) -> Element:
+    """The element at `position`; past the end, a stand-in for the caller to hide."""
+    if not operator.size:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), operator.outline.spec.tree())
+    return operator.assemble(plan_from(operator, position), 0)
 
 
 def plan_bytes(operator: Operator) -> int:

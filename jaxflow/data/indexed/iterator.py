@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 
 from jaxflow._tracing import is_tracing
+from jaxflow.data._placing import replicate
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import blocks, reading, wide
 from jaxflow.data.indexed.base import Operator
@@ -24,7 +25,7 @@ class Iterator:
     """
 
     def __init__(self, dataset: Any, operator: Operator, state: State) -> None:
-        _refuse_in_trace()
+        refuse_in_trace()
         self.dataset = dataset
         """The `Dataset` being read."""
         self._operator = operator
@@ -35,7 +36,7 @@ class Iterator:
     @property
     def state(self) -> State:
         """The position after the last element handed out, however far reading has run ahead."""
-        return reading.state_at(self._consumed)
+        return reading.state_at(self._operator, self._consumed)
 
     def __copy__(self) -> "Iterator":
         return Iterator(self.dataset, self._operator, self.state)
@@ -44,7 +45,7 @@ class Iterator:
         return self
 
     def __next__(self) -> Element:
-        _refuse_in_trace()
+        refuse_in_trace()
         # Keeping a whole block in hand lets the device fill the next while this one is used.
         while len(self._ready) <= self._block_size and self._read_ahead():
             pass
@@ -63,9 +64,9 @@ class Iterator:
             return False
         if position == self._start:
             # One element compiles and computes much sooner than a block, and may be all we need.
-            self._ready.append(reading.fetch(operator, reading.state_at(position))[0])
+            self._ready.append(reading.fetch(operator, reading.state_at(operator, position))[0])
         else:
-            block = _fetch_block(operator, jax.device_put(wide.words_of(position)))
+            block = _fetch_block(operator, replicate(wide.words_of(position), operator.sharding))
             self._ready.extend(block[: operator.size - position])
             self._block_size = len(block)
         return True
@@ -80,7 +81,7 @@ def _fetch_block(operator: Operator, position: jax.Array) -> list[Element]:
     return [operator.assemble(blocks.nth(plans, number), 0) for number in range(count)]
 
 
-def _refuse_in_trace() -> None:
+def refuse_in_trace() -> None:
     if is_tracing():
         raise TypeError(
             "A dataset cannot be iterated from Python inside jit, scan, vmap or grad: the body is "

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxflow._tracing import is_tracing
 from jaxflow.data._masked import poison_unless
+from jaxflow.data._placing import replicate
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import blocks, wide
 from jaxflow.data.indexed.base import ENDLESS_REMEDY, Operator, Outline
@@ -25,8 +26,13 @@ class State(NamedTuple):
     """Whether compiled code asked for an element past the end."""
 
 
-def state_at(position: int) -> State:
-    return State(*jax.device_put((wide.words_of(position), np.False_)))
+def state_at(operator: Operator, position: int) -> State:
+    return State(*replicate((wide.words_of(position), np.False_), operator.sharding))
+
+
+def placed_for(operator: Operator, state: State) -> State:
+    """A state from other devices, or from storage, moved to where the operator runs."""
+    return state if operator.sharding is None else replicate(state, operator.sharding)
 
 
 def require_state(verb: str, state: Any) -> None:
@@ -48,17 +54,21 @@ def consumed(verb: str, outline: Outline, state: State) -> int:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in state):
         raise TypeError(f"{verb}: the state is traced. Return it from the compiled code first.")
     position = wide.int_of(state.position)
-    if np.asarray(state.overrun):
-        raise OutOfRangeError(
-            f"{verb}: compiled code read past the end of this dataset with this state, and got "
-            f"poison (NaN or extreme integers) instead of data. {_extent(outline)}"
-        )
+    if jax.device_get(state.overrun):
+        raise overran(verb, outline)
     if position > outline.size:
         raise OutOfRangeError(
             f"{verb}: the state is at element {position:,}, but this dataset has "
             f"{outline.size:,}. Use a state with the dataset that it came from."
         )
     return position
+
+
+def overran(verb: str, outline: Outline) -> OutOfRangeError:
+    return OutOfRangeError(
+        f"{verb}: compiled code read past the end of this dataset with this state, and got "
+        f"poison (NaN or extreme integers) instead of data. {_extent(outline)}"
+    )
 
 
 def past_the_end(verb: str, outline: Outline) -> OutOfRangeError:
@@ -76,7 +86,7 @@ def next_element(operator: Operator, state: State) -> tuple[Element, State]:
         require_state("next", state)
     elif consumed("next", operator.outline, state) == operator.size:
         raise past_the_end("next", operator.outline)
-    return fetch(operator, state)
+    return fetch(operator, placed_for(operator, state))
 
 
 @jax.jit
@@ -86,11 +96,7 @@ def fetch(operator: Operator, state: State) -> tuple[Element, State]:
         position = wide.unpack(state.position)
         real = (position < u64(operator.size)) & ~state.overrun
         following = State(wide.pack(position + real.astype(jnp.uint64)), ~real)
-    if operator.size:
-        element = operator.assemble(blocks.plan_from(operator, state.position), 0)
-    else:
-        element = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), operator.outline.spec.tree())
-    return poison_unless(real, element), following
+    return poison_unless(real, blocks.element_from(operator, state.position)), following
 
 
 def is_done(outline: Outline, state: State) -> jax.Array:
@@ -112,7 +118,7 @@ def element_at(operator: Operator, index: int | jax.Array) -> Element:
     if not lowest <= index < size:
         extent = f"only the first {size:,} can be counted" if endless else f"it has {size:,}"
         raise OutOfRangeError(f"This dataset has no element {index:,}: {extent}.")
-    return fetch(operator, state_at(index % size))[0]
+    return fetch(operator, state_at(operator, index % size))[0]
 
 
 @functools.partial(jax.jit, static_argnums=1)

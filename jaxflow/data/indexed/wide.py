@@ -32,7 +32,7 @@ def _traced_words(number: jax.Array) -> jax.Array:
 
 
 def int_of(words: Any) -> int:
-    high, low = np.asarray(words).tolist()
+    high, low = jax.device_get(words).tolist()
     return int(high << 32 | low)
 
 

@@ -1,0 +1,257 @@
+"""TensorFlow's MultiDeviceIterator as pure state."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from jaxflow._tracing import AnyFunction, is_tracing
+from jaxflow.data import _handles
+from jaxflow.data._arguments import MAX_COUNT, whole_number
+from jaxflow.data._constructors import listed
+from jaxflow.data._dataset import Dataset, operator_of
+from jaxflow.data._placing import replicate
+from jaxflow.data._recipe import Recipe, stage
+from jaxflow.data._spec import Element, spec_mismatch
+from jaxflow.data.indexed import reading, shards, wide
+from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.iterator import refuse_in_trace
+from jaxflow.data.indexed.reading import State
+from jaxflow.data.indexed.shards import Positions, ShardState
+from jaxflow.errors import HandleError, OutOfRangeError, StaleIncarnationError
+
+_AXIS = "shards"
+
+
+@jax.tree_util.register_pytree_node_class
+class MultiDeviceIterator:
+    """Deals a dataset out to k devices: element i belongs to shard i mod k.
+
+    The sources are copied once to each local device, which then computes its own indices and
+    reads its own elements. It is a pytree: pass it into pmap or shard_map as a replicated argument.
+
+    >>> it = jf.data.MultiDeviceIterator(jf.data.range(3), jax.devices()[:2])
+    >>> [(value.tolist(), mask.tolist()) for value, mask in it]
+    [([0, 1], [True, True]), ([2, 0], [True, False])]
+    """
+
+    def __init__(self, ds: Dataset, devices: Iterable[Any] | None = None) -> None:
+        verb = "MultiDeviceIterator"
+        operator_of(verb, ds)
+        self.devices = tuple(jax.devices() if devices is None else listed(verb, "devices", devices))
+        """The device of each shard, over all processes."""
+        if not all(isinstance(device, jax.Device) for device in self.devices):
+            raise TypeError(f"{verb}: devices is {devices!r:.100}. Pass some of jax.devices().")
+        if len(set(self.devices)) < len(self.devices) or not _local_shards(self.devices):
+            raise ValueError(
+                f"{verb}: devices is {list(self.devices)}. Name each device once, and at least "
+                "one of this process."
+            )
+        self._operator: Operator = replicate(ds._operator, _sharding(self.devices))
+        recipe = (*ds._recipe, stage("shards", count=len(self.devices)))
+        self._recipe: Recipe = replicate(recipe, _sharding(self.devices))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self._operator, self._recipe), self.devices
+
+    @classmethod
+    def tree_unflatten(cls, devices: Any, children: Any) -> "MultiDeviceIterator":
+        iterator = object.__new__(cls)
+        iterator.devices, (iterator._operator, iterator._recipe) = devices, children
+        return iterator
+
+    def init(self) -> ShardState:
+        """The state before the first element, with incarnation id 1."""
+        return self._place(Positions(_local_shards(self.devices), 0, 1))
+
+    def reinit(self, state: ShardState) -> ShardState:
+        """The start again, with an incarnation id one higher than `state`'s."""
+        self._require_state("reinit", state)
+        return self._place(Positions(_local_shards(self.devices), 0, state.incarnation_id + 1))
+
+    def next(self, state: ShardState) -> tuple[Element, ShardState]:
+        """An element for every local shard, by one pmap call, and the state after them.
+
+        The result is `Masked`, with a leading axis of local devices; a shard that has ended gets
+        zeros and a false mask. Inside your own pmap or shard_map, it takes that device's slice of
+        the state and gives its slice of the result. Once `done`, it behaves like `Dataset.next`.
+        """
+        count, outline = len(self.devices), self._operator.outline
+        if is_tracing():
+            self._require_state("next", state)
+            element, words = _step_in_trace(self._operator, state.words, count)
+            return element, ShardState(words)
+        before = self._positions("next", state)
+        if (max(before.indices) if outline.endless else before.lowest) >= outline.size:
+            raise reading.past_the_end("next", outline)
+        with _no_mesh():
+            element, words = _pmapped_step(self.devices)(self._operator, state.words)
+        return element, shards.remember(ShardState(words), before.advanced(outline.size, count))
+
+    def done(self, state: ShardState) -> jax.Array:
+        """A boolean scalar: whether every shard has ended. All devices and processes agree."""
+        outline = self._operator.outline
+        if is_tracing():
+            self._require_state("done", state)
+            return shards.finished(outline, state.words).all()
+        lowest = self._positions("done", state).lowest
+        return jax.device_put(np.bool_(lowest >= outline.size and not outline.endless))
+
+    def __iter__(self) -> Iterator[Element]:
+        state, outline = self.init(), self._operator.outline
+        while outline.endless or shards.known(state).lowest < outline.size:
+            refuse_in_trace()
+            element, state = self.next(state)
+            yield element
+
+    def get_next_from_shard(
+        self,
+        state: ShardState,
+        shard_num: int,
+        incarnation_id: int,
+        *,
+        element_spec: Element = None,
+    ) -> tuple[Element, ShardState]:
+        """One shard's next element, on its device. Shards may run any distance out of step.
+
+        Raises `OutOfRangeError` at that shard's end, and `StaleIncarnationError` unless
+        `incarnation_id` is the state's. `element_spec` is checked as by `resume`.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(9), jax.devices()[:2])
+        >>> first, state = it.get_next_from_shard(it.init(), 1, incarnation_id=1)
+        >>> int(first), int(it.get_next_from_shard(state, 1, state.incarnation_id)[0])
+        (1, 3)
+        """
+        verb, count, size = "get_next_from_shard", len(self.devices), self._operator.size
+        if is_tracing():
+            raise TypeError(f"{verb} is called from Python. In pmap or shard_map, use next.")
+        before, local = self._positions(verb, state), _local_shards(self.devices)
+        given = whole_number(verb, "incarnation_id", incarnation_id, minimum=-MAX_COUNT)
+        if given != before.incarnation:
+            raise StaleIncarnationError(
+                f"{verb}: incarnation_id is {given} but the state's is {before.incarnation}. "
+                "After reinit, pass the new state.incarnation_id."
+            )
+        shard = whole_number(verb, "shard_num", shard_num, minimum=-MAX_COUNT)
+        if shard not in local:
+            raise ValueError(
+                f"{verb}: shard_num is {shard}, and there are {count} shards. "
+                f"Pass one that this process holds: {list(local)}."
+            )
+        spec = self._operator.outline.spec
+        if element_spec is not None and (problem := spec_mismatch(verb, element_spec, spec)):
+            raise ValueError(problem)
+        index = before.indices[local.index(shard)]
+        if index >= size:
+            raise OutOfRangeError(
+                f"{verb}: shard {shard} has given all of its {len(range(shard, size, count)):,} "
+                "elements. Other shards may have more; reinit starts again."
+            )
+
+        device = self.devices[shard]
+        operator = jax.tree.map(lambda leaf: _copy_on(device, leaf), self._operator)
+        start = State(*jax.device_put((wide.words_of(index), np.False_), device))
+        with _no_mesh():
+            element, _ = reading.fetch(operator, start)
+        indices = tuple(each + count if each == index else each for each in before.indices)
+        # With shards in other processes, only `next` may move the end that all must agree on.
+        lowest = min(indices) if len(local) == count else before.lowest
+        return element, self._place(Positions(indices, lowest, before.incarnation))
+
+    def to_string_handle(self, state: ShardState) -> str:
+        """The positions of this process's shards, and the incarnation id, as a string."""
+        positions, local = self._positions("to_string_handle", state), _local_shards(self.devices)
+        rounds = [index // len(self.devices) for index in positions.indices]
+        record = {"incarnation": positions.incarnation, "shards": local, "rounds": rounds}
+        position = min(positions.lowest, self._operator.size)
+        return _handles.encode(self._recipe, self._operator.outline, position, record)
+
+    def from_string_handle(self, handle: str) -> ShardState:
+        """The state in a handle, which must be of this pipeline, shard count and process."""
+        outline, count = self._operator.outline, len(self.devices)
+        contents = _handles.decode_for(handle, self._recipe, outline)
+        record, local = contents.record, _local_shards(self.devices)
+        if record.get("shards") != list(local):
+            raise HandleError(
+                f"The handle holds shards {record.get('shards')!s:.200} but this process has "
+                f"{list(local)}. Save a handle in each process, or use distribute, whose handles "
+                "fit any number of devices."
+            )
+        rounds, incarnation = record.get("rounds"), record.get("incarnation")
+        numbers: list[Any] = [incarnation, *rounds] if isinstance(rounds, list) else []
+        limits = [2**32 - 1, *[outline.size // count + 1] * len(local)]
+        if len(numbers) != len(limits) or not all(
+            type(n) is int and 0 <= n <= limit for n, limit in zip(numbers, limits, strict=True)
+        ):
+            raise HandleError(f"The handle's shard positions are impossible: {record!s:.200}.")
+        indices = tuple(n * count + shard for n, shard in zip(numbers[1:], local, strict=True))
+        return self._place(Positions(indices, contents.position, numbers[0]))
+
+    def _place(self, positions: Positions) -> ShardState:
+        with jax.core.eval_context():
+            words = jax.device_put(positions.words(), _sharding(self.devices))
+        return shards.remember(ShardState(words), positions)
+
+    def _require_state(self, verb: str, state: Any) -> None:
+        if not isinstance(state, ShardState):
+            raise TypeError(
+                f"{verb}: state has type {type(state).__name__}. Pass one from this "
+                "MultiDeviceIterator's init, next or from_string_handle."
+            )
+
+    def _positions(self, verb: str, state: ShardState) -> Positions:
+        self._require_state(verb, state)
+        local, count = _local_shards(self.devices), len(self.devices)
+        fits = state.words.shape == (len(local), 6)
+        positions = shards.known(state) if fits else None
+        if positions is None or tuple(index % count for index in positions.indices) != local:
+            raise ValueError(
+                f"{verb}: a state of shape {state.words.shape} is not for shards {list(local)} of "
+                f"{count}. Use a state with the MultiDeviceIterator that it came from."
+            )
+        if positions.overrun:
+            raise reading.overran(verb, self._operator.outline)
+        return positions
+
+
+@functools.cache
+def _local_shards(devices: tuple[Any, ...]) -> tuple[int, ...]:
+    process = jax.process_index()
+    return tuple(n for n, device in enumerate(devices) if device.process_index == process)
+
+
+@functools.cache
+def _sharding(devices: tuple[Any, ...]) -> NamedSharding:
+    local = np.array([devices[shard] for shard in _local_shards(devices)])
+    return NamedSharding(Mesh(local, (_AXIS,)), jax.P(_AXIS))
+
+
+@functools.cache
+def _pmapped_step(devices: tuple[Any, ...]) -> AnyFunction:
+    # Over local devices only: there is no collective, so other processes need not take part.
+    local = [devices[shard] for shard in _local_shards(devices)]
+    step = functools.partial(shards.step, shards=len(devices))
+    return jax.pmap(step, _AXIS, in_axes=(None, 0), devices=local)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _step_in_trace(operator: Operator, words: jax.Array, count: int) -> tuple[Element, jax.Array]:
+    step: AnyFunction = functools.partial(shards.step, operator, shards=count)
+    for _ in range(words.ndim - 1):  # shard_map keeps an axis of length 1, which pmap removes
+        step = jax.vmap(step)
+    return step(words)
+
+
+def _no_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Sets aside any mesh that the user has set: shards have devices of their own."""
+    return (
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    )
+
+
+def _copy_on(device: Any, array: jax.Array) -> jax.Array:
+    return next(shard.data for shard in array.addressable_shards if shard.device == device)

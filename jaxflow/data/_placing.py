@@ -1,0 +1,36 @@
+"""Puts sources and states on many devices, with no communication between processes."""
+
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+
+def replicated(sharding: NamedSharding) -> NamedSharding:
+    return NamedSharding(sharding.mesh, jax.P(), memory_kind=sharding.memory_kind)
+
+
+def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
+    """A whole copy of each array on every device of the mesh. Every process brings its own."""
+    if sharding is None:
+        return jax.device_put(tree)
+    target = replicated(sharding)
+
+    def place(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer) or getattr(leaf, "sharding", None) == target:
+            return leaf
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            if not leaf.is_fully_replicated:
+                raise ValueError(
+                    f"A source of shape {leaf.shape} is split over processes, but every device "
+                    "needs all of its rows. Load the whole source in each process."
+                )
+            leaf = leaf.addressable_data(0)
+        if target.is_fully_addressable:
+            return jax.device_put(leaf, target)
+        # device_put would first gather every process's copy, to compare them.
+        copies = [jax.device_put(leaf, device) for device in target.mesh.local_devices]
+        return jax.make_array_from_single_device_arrays(leaf.shape, target, copies)
+
+    with jax.core.eval_context():  # Concrete arrays stay concrete, even inside a trace.
+        return jax.tree.map(place, tree)

@@ -1,0 +1,161 @@
+"""Elements as global arrays, of which each device computes and reads only its own rows."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxflow._tracing import is_tracing
+from jaxflow.data._pytree import pytree, static
+from jaxflow.data._spec import Element, path_name
+from jaxflow.data.indexed import wide
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary
+from jaxflow.data.indexed.batch import Batch
+from jaxflow.data.indexed.combine import Choice, Zip
+from jaxflow.data.indexed.wide import u64
+
+Axes = tuple[Any, ...]
+"""The mesh axes that share out axis 0."""
+
+
+@pytree
+class OwnRows(Batch):
+    """The rows of each batch that belong to this device."""
+
+    axes: Axes = static()
+
+    def members(self, request: Request) -> Request:
+        whole, rows = super().members(request), self.batch_size // jax.lax.axis_size(self.axes)
+        offset = jax.lax.axis_index(self.axes).astype(jnp.uint64) * u64(rows)
+        return whole.at(whole.index + offset, run=rows)
+
+
+@pytree
+class Cut(Unary):
+    """Computes the whole element and keeps this device's rows, for what must see them all."""
+
+    axes: Axes = static()
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        def own(array: jax.Array) -> jax.Array:
+            if array.ndim == axes:
+                return array
+            rows = array.shape[axes] // jax.lax.axis_size(self.axes)
+            start = jax.lax.axis_index(self.axes) * rows
+            return jax.lax.dynamic_slice_in_dim(array, start, rows, axes)
+
+        return jax.tree.map(own, self.upstream.assemble(plan, axes))
+
+
+def _own_part(operator: Operator, axes: Axes) -> Operator:
+    """The pipeline for one device's rows: split at the last batch, if only selection follows it."""
+    if isinstance(operator, Batch):
+        fields = operator.outline, operator.upstream, operator.batch_size, operator.padded
+        return OwnRows(*fields, axes)
+    if isinstance(operator, Zip | Choice):
+        inputs = tuple(_own_part(each, axes) for each in operator.inputs)
+        return dataclasses.replace(operator, inputs=inputs)
+    if isinstance(operator, Unary) and type(operator).assemble is Unary.assemble:
+        return dataclasses.replace(operator, upstream=_own_part(operator.upstream, axes))
+    return Cut(operator.outline, operator, axes)
+
+
+@pytree
+class Distribute(Unary):
+    """Always the last operator, over one whose leaves are replicated on the mesh.
+
+    Both phases run under `shard_map`, since automatic partitioning may insert collectives.
+    A plan has an axis of devices after its leading axes.
+    """
+
+    layout: NamedSharding = static()
+
+    @property
+    def sharding(self) -> NamedSharding:
+        return self.layout
+
+    def locate(self, request: Request) -> Plan:
+        rank = request.index.ndim
+
+        def on_device(upstream: Operator, words: jax.Array) -> Plan:
+            index = wide.unpack(words)
+            plan = self._local(upstream).locate(Request(index, jnp.zeros_like(index)))
+            return jax.tree.map(lambda x: jnp.expand_dims(x, rank), plan)
+
+        spec = jax.P(*[None] * rank, self._axes or None)
+        return self._mapped(on_device, jax.P(), spec)(self.upstream, wide.pack(request.index))
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        assert axes == 0, "readers assemble one element at a time"
+
+        def on_device(upstream: Operator, plan: Plan) -> Element:
+            return self._local(upstream).assemble(jax.tree.map(lambda x: x[0], plan), 0)
+
+        rows = jax.P(self._axes or None)
+        specs = jax.tree.map(lambda x: rows if x.shape else jax.P(), self.outline.spec.tree())
+        return jax.tree.map(
+            self._laid_out, self._mapped(on_device, rows, specs)(self.upstream, plan)
+        )
+
+    @property
+    def _axes(self) -> Axes:
+        return _axes_of(self.layout, 0)
+
+    def _local(self, upstream: Operator) -> Operator:
+        return _own_part(upstream, self._axes) if self._axes else upstream
+
+    def _mapped(self, function: Any, in_spec: jax.P, out_specs: Any) -> Any:
+        # Unchecked, so that users' functions keep the trace made when the pipeline was built.
+        options = {"in_specs": (jax.P(), in_spec), "out_specs": out_specs}
+        return jax.shard_map(function, mesh=self.layout.mesh, check_vma=False, **options)
+
+    def _laid_out(self, array: jax.Array) -> jax.Array:
+        """Splits any later axes, which only discards entries that a device already has."""
+        spec, mesh = self.layout.spec[: array.ndim], self.layout.mesh
+        if not any(spec[1:]):
+            return array
+        constrain: Any = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+        return constrain(array, NamedSharding(mesh, jax.P(*spec)))
+
+
+def _axes_of(sharding: NamedSharding, axis: int) -> Axes:
+    entry = sharding.spec[axis] if axis < len(sharding.spec) else None
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def checked_sharding(sharding: Any) -> NamedSharding:
+    if sharding is None:
+        # While a mesh is set, JAX refuses to compute on any other.
+        mesh = None if is_tracing() else jax.sharding.get_mesh()
+        if mesh is None or mesh.empty:
+            mesh = jax.sharding.Mesh(np.array(jax.devices()), ("batch",))
+        return NamedSharding(mesh, jax.P(mesh.axis_names))
+    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, jax.sharding.Mesh):
+        raise TypeError(
+            f"distribute: sharding is {sharding!r:.100}. Pass a sharding over devices, such as "
+            "jax.NamedSharding(mesh, jax.P('data')), or nothing for all devices."
+        )
+    return sharding
+
+
+def require_divisible(operator: Operator, sharding: NamedSharding) -> None:
+    leaves = jax.tree.leaves_with_path(operator.outline.spec.tree())
+    if not any(leaf.shape for _, leaf in leaves):
+        raise ValueError(
+            f"distribute: the elements are {operator.outline.spec}, with no axis to split. "
+            "Call batch first, and distribute last."
+        )
+    for path, leaf in leaves:
+        for axis, size in enumerate(leaf.shape):
+            parts = math.prod(sharding.mesh.shape[name] for name in _axes_of(sharding, axis))
+            if size % parts:
+                nearest = [n for n in (size // parts * parts, -(-size // parts) * parts) if n]
+                raise ValueError(
+                    f"distribute: axis {axis} of {path_name(path) or 'the element'} has size "
+                    f"{size}, which {parts} devices do not divide. Use a "
+                    f"{'size' if axis else 'batch size'} of {' or '.join(map(str, nearest))}."
+                )

@@ -1,0 +1,95 @@
+"""The state of a `MultiDeviceIterator`, and one shard's pure step."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data._masked import Masked, pad, poison_unless
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import blocks, wide
+from jaxflow.data.indexed.base import Operator, Outline
+from jaxflow.data.indexed.wide import u64
+
+_INDEX, _LOWEST, _OVERRUN, _INCARNATION = slice(0, 2), slice(2, 4), 4, 5
+
+
+class ShardState(NamedTuple):
+    """A position for each local shard, along a leading axis. Get one from `init`."""
+
+    words: jax.Array
+    """For each shard, uint32: its next element, the lowest that any shard has left (two words
+    each), whether it has overrun, and the incarnation. One array is the cheapest to dispatch."""
+
+    @property
+    def incarnation_id(self) -> Any:
+        """1 after `init`, and one more after each `reinit`."""
+        if isinstance(self.words, jax.core.Tracer):
+            return self.words.reshape(-1, 6)[0, _INCARNATION]
+        return known(self).incarnation
+
+
+class Positions(NamedTuple):
+    """A state as Python numbers."""
+
+    indices: tuple[int, ...]
+    lowest: int
+    """Every shard carries this, so that all agree on the end without communicating."""
+    incarnation: int
+    overrun: bool = False
+
+    def words(self) -> np.ndarray[Any, Any]:
+        shared = [*divmod(self.lowest, 2**32), self.overrun, self.incarnation]
+        return np.array([[*divmod(index, 2**32), *shared] for index in self.indices], np.uint32)
+
+    def advanced(self, size: int, shards: int) -> "Positions":
+        """As `step` leaves them."""
+        indices = tuple(index + shards if index < size else index for index in self.indices)
+        return Positions(indices, self.lowest + shards, self.incarnation)
+
+
+# Eager calls must check a state, and fetching it each time would make the host wait for devices.
+_known: dict[int, tuple[Positions, Any]] = {}
+
+
+def remember(state: ShardState, positions: Positions) -> ShardState:
+    token = id(state.words)
+    _known[token] = positions, weakref.ref(state.words, lambda _: _known.pop(token, None))
+    return state
+
+
+def known(state: ShardState) -> Positions:
+    if entry := _known.get(id(state.words)):
+        return entry[0]
+    words = np.asarray(jax.device_get(state.words))
+    return Positions(
+        tuple(map(wide.int_of, words[:, _INDEX])),
+        min(map(wide.int_of, words[:, _LOWEST])),
+        int(words[0, _INCARNATION]),
+        bool(words[:, _OVERRUN].any()),
+    )
+
+
+def step(operator: Operator, words: jax.Array, shards: int) -> tuple[Element, jax.Array]:
+    """One shard's next element: padding if only this shard has ended, and poison if all have."""
+    live = ~finished(operator.outline, words)
+    with wide.arithmetic():
+        index, lowest = wide.unpack(words[_INDEX]), wide.unpack(words[_LOWEST])
+        real = live & (index < u64(operator.size))
+        if operator.outline.endless:
+            live = real
+        index = wide.pack(jnp.where(real, index + u64(shards), index))
+        lowest = wide.pack(jnp.where(live, lowest + u64(shards), lowest))
+    flags = jnp.stack([(~live).astype(jnp.uint32), words[_INCARNATION]])
+    element: Masked = pad(blocks.element_from(operator, words[_INDEX]), real)
+    return poison_unless(live, element), jnp.concatenate([index, lowest, flags])
+
+
+def finished(outline: Outline, words: jax.Array) -> jax.Array:
+    overrun = words[..., _OVERRUN] > 0
+    if outline.endless:
+        return overrun
+    with wide.arithmetic():
+        return overrun | (wide.unpack(words[..., _LOWEST]) >= u64(outline.size))

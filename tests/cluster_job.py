@@ -1,0 +1,99 @@
+"""One process of a data-parallel job: `cluster_job.py FOLDER [PORT PROCESS_ID]`.
+
+The carry counts how often each row was seen in each epoch. Progress goes to stdout as JSON lines.
+"""
+
+import contextlib
+import json
+import signal
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxflow as jf
+from jaxflow.control._progress import Progress
+
+ROWS, BATCH, EPOCHS = 50, 12, 40
+FEATURES = np.random.default_rng(0).normal(size=(ROWS, 3)).astype(np.float32)
+
+
+def rows():
+    return jf.data.from_arrays({"id": np.arange(ROWS), "x": FEATURES}).shuffle(0)
+
+
+def step(carry, batch):
+    row, mask = batch
+
+    def loss(weights):
+        return jf.data.masked_mean((row["x"] @ weights - row["x"].sum(axis=1)) ** 2, mask)
+
+    epoch = carry["step"] // -(-ROWS // BATCH)
+    following = {
+        "step": carry["step"] + 1,
+        "seen": carry["seen"].at[epoch, row["id"]].add(mask.astype(int)),
+        "weights": carry["weights"] - 0.01 * jax.grad(loss)(carry["weights"]),
+        "last": row["id"],  # split over the processes
+    }
+    return following, row["id"]
+
+
+def train(**options):
+    ds = rows().batch(BATCH, drop_remainder=False).repeat(EPOCHS).distribute()
+    carry = {"step": 0, "seen": jnp.zeros((EPOCHS, ROWS), int), "weights": jnp.zeros(3)}
+    return jf.control.run(step, carry | {"last": ds[0].value["id"]}, ds, **options)
+
+
+def report(**facts):
+    print(json.dumps(facts), flush=True)
+
+
+def shard_facts():
+    """Five elements over four shards: in the last step only process 0 has one."""
+    it = jf.data.MultiDeviceIterator(jf.data.range(5))
+    count = jax.pmap(lambda mask: jax.lax.psum(mask.astype(int), "d"), "d")
+    steps = [(value.tolist(), mask.tolist(), count(mask).tolist()[0]) for value, mask in it]
+    element, state = it.get_next_from_shard(it.init(), 2 * jax.process_index() + 1, 1)
+    handle = it.to_string_handle(state)
+    after = it.next(it.from_string_handle(handle))[0]
+    return {"steps": steps, "element": int(element), "after": after.value.tolist()}
+
+
+def press(*_):
+    signal.raise_signal(signal.SIGINT)
+
+
+def ctrl_c_in_each_chunk():
+    """The bar moves while a chunk is being finished, which makes it a place to press from."""
+    return mock.patch.object(Progress, "advance", press)
+
+
+def main(folder, port=None, process_id=None):
+    jax.config.update("jax_num_cpu_devices", 2 if port else 3)
+    if not port:
+        result = train(checkpoint_dir=folder)
+        seen, weights = (result.carry[name].tolist() for name in ("seen", "weights"))
+        report(first_step=result.first_step, seen=seen, weights=weights)
+        return
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, int(process_id), coordinator_bind_address=address)
+    report(**shard_facts())
+
+    # Only one process asks to stop, and then only one is interrupted; both must stop each time.
+    def stop_on_one(result):
+        return result.step >= 6 and jax.process_index() == 1
+
+    result = train(every=3, callback=stop_on_one, checkpoint_dir=folder)
+    report(stopped=result.step, ids=result.metrics.tolist())
+    try:
+        with ctrl_c_in_each_chunk() if jax.process_index() == 1 else contextlib.nullcontext():
+            train(until_step=100, checkpoint_dir=folder)
+    except jf.Interrupted as stop:
+        report(interrupted=stop.result.step, first_step=stop.result.first_step)
+    train(every=1, callback=lambda result: report(step=result.step), checkpoint_dir=folder)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,200 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_no_collectives, assert_same, compilations, equations
+from jax.sharding import AxisType
+
+import jaxflow as jf
+
+SERIES = np.random.default_rng(0).normal(size=(130, 2)).astype(np.float32)
+KINDS = [AxisType.Auto, AxisType.Explicit]
+
+
+def across(count, kind=AxisType.Auto):
+    mesh = jax.sharding.Mesh(jax.devices()[:count], ("data",), axis_types=(kind,))
+    return jax.NamedSharding(mesh, jax.P("data"))
+
+
+def on_grid(kind, *spec):
+    return jax.NamedSharding(jax.make_mesh((4, 2), ("data", "model"), (kind, kind)), jax.P(*spec))
+
+
+def with_id(window, key):
+    return {"x": window[0], "y": window[1], "id": jax.random.bits(key)}
+
+
+def batches():
+    windows = jf.data.from_segments([SERIES[:50], SERIES[50:]]).forecast_windows(4, 2)
+    return windows.random_map(with_id, 0).shuffle(0).take(110).batch(24, drop_remainder=False)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return jax.device_get(list(batches()))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 8])
+def test_the_same_global_batches_on_any_number_of_devices(count, expected):
+    got = list(batches().distribute(across(count)))
+    assert_same(got, expected)
+    for leaf in jax.tree.leaves(got):
+        assert leaf.sharding.is_equivalent_to(across(count), leaf.ndim)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "spec",
+    [("data",), ("model",), (("model", "data"),), ("data", "model"), (None, "model"), ()],
+    ids=str,
+)
+def test_meshes_with_a_model_axis(kind, spec, expected):
+    sharding = on_grid(kind, *spec)
+    ds = batches().distribute(sharding)
+    batch = ds[-1]
+    assert_same(batch, expected[-1])
+    for leaf in jax.tree.leaves(batch):
+        assert leaf.sharding.is_equivalent_to(on_grid(kind, *spec[: leaf.ndim]), leaf.ndim)
+    assert_no_collectives(jax.jit(lambda ds, state: ds.next(state)).lower(ds, ds.init()))
+
+
+def mixup(batch):
+    return {"mixed": batch + batch[::-1], "total": batch.sum()}
+
+
+AFTER_BATCH = {
+    "mixup": lambda ds: ds.map(mixup),
+    "selection": lambda ds: ds.shuffle(1).repeat().skip(3).shard(2, 1).take(5),
+    "enumerate": lambda ds: ds.enumerate(),
+    "concatenate": lambda ds: jf.data.concatenate([ds.take(1), ds.map(jnp.cumsum)]),
+    "empty": lambda ds: ds.take(0),
+}
+
+
+@pytest.mark.parametrize("verb", AFTER_BATCH)
+def test_an_operator_after_batch_sees_the_global_batch_on_either_side_of_distribute(verb):
+    ds, then = jf.data.range(48).shuffle(0).batch(16), AFTER_BATCH[verb]
+    wanted = list(then(ds))
+    assert_same(list(then(ds).distribute()), wanted)
+    assert_same(list(then(ds.distribute())), wanted)
+
+
+def test_each_device_reads_only_its_own_windows():
+    ds = (
+        jf.data.from_arrays(SERIES)
+        .sliding_window(5)
+        .shuffle(0)
+        .batch(24, True)
+        .repeat()
+        .distribute()
+    )
+    jaxpr = jax.make_jaxpr(lambda ds, state: ds.next(state))(ds, ds.init()).jaxpr
+    reads = [e.outvars[0].aval.shape for e in equations(jaxpr) if e.primitive.name == "gather"]
+    assert reads == [(3, 5, 2)]
+
+
+def add_up(total, batch):
+    return jax.tree.map(jnp.add, total, batch.value)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fold_neither_communicates_nor_transfers(kind, expected):
+    ds = batches().distribute(across(4, kind))
+    first, state = ds.next(ds.init())
+    folded = jax.jit(lambda total, ds, state: jf.control.fold(add_up, total, ds, state=state))
+    assert_no_collectives(folded.lower(first.value, ds, state))
+    with jax.transfer_guard("disallow"):
+        total, end = jf.control.fold(add_up, first.value, ds, state=state)
+        assert len(list(ds)) == len(expected)
+        assert jax.device_get(ds.done(end))
+    assert_same(total["id"], sum(batch.value["id"] for batch in expected))
+
+
+def train_step(weights, batch):
+    def errors(weights):
+        return (jnp.einsum("btc,th->bhc", batch.value["x"], weights) - batch.value["y"]) ** 2
+
+    loss, grads = jax.value_and_grad(lambda w: jf.data.masked_mean(errors(w), batch.mask))(weights)
+    return weights - 0.1 * grads, {"loss": loss, "id": batch.value["id"]}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_matches_one_device_and_continues_on_three(kind, tmp_path):
+    def train(ds, **options):
+        return jf.control.run(train_step, np.zeros((4, 2)), ds, progress=False, **options)
+
+    whole = train(batches())
+    with jax.set_mesh(across(8, kind).mesh), compilations() as compiled:
+        head = train(batches().distribute(across(8, kind)), until_step=2, checkpoint_dir=tmp_path)
+    assert sum("jit(chunk)" in line for line in compiled) == 1
+    with jax.set_mesh(across(3, kind).mesh):
+        tail = train(batches().distribute(across(3, kind)), checkpoint_dir=tmp_path)
+    assert_same(np.concatenate([head.metrics["id"], tail.metrics["id"]]), whole.metrics["id"])
+    np.testing.assert_allclose(tail.metrics["loss"], whole.metrics["loss"][2:], rtol=1e-5)
+    np.testing.assert_allclose(tail.carry, whole.carry, atol=1e-6)
+
+
+def test_a_handle_or_state_from_eight_devices_continues_on_three(expected):
+    eight, three = batches().distribute(), batches().distribute(across(3))
+    iterator = iter(eight)
+    assert_same(list(itertools.islice(iterator, 2)), expected[:2])
+    handle = eight.to_string_handle(iterator.state)
+    assert_same(list(jf.data.resume(handle, [three])), expected[2:])
+    assert_same(three.next(three.from_string_handle(handle))[0], expected[2])
+    assert_same(three.next(iterator.state)[0], expected[2])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_by_default_it_uses_the_mesh_that_is_set(kind, expected):
+    with jax.set_mesh(on_grid(kind).mesh):
+        got = list(batches().distribute())
+    assert_same(got, expected)
+    assert got[0].mask.sharding.is_equivalent_to(on_grid(kind, ("data", "model")), 1)
+
+
+def test_a_pipeline_can_be_distributed_inside_jit():
+    read = jax.jit(
+        lambda x, n: jf.data.from_arrays(x).shuffle(0).batch(16).distribute().epoch(n)[1]
+    )
+    assert_same(
+        read(SERIES[:32], 3), jf.data.from_arrays(SERIES[:32]).shuffle(0).epoch(3).batch(16)[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda ds: ds.batch(20).distribute(), ValueError, "size 20, which 8 .* of 16 or 24"),
+        (lambda ds: ds.batch(2).distribute(), ValueError, "batch size of 8"),
+        (lambda ds: ds.distribute(), ValueError, "Call batch first"),
+        (lambda ds: ds.batch(8).distribute(jax.P("data")), TypeError, "NamedSharding"),
+        (
+            lambda ds: ds.batch(5).batch(4).distribute(on_grid(AxisType.Auto, "data", "model")),
+            ValueError,
+            "axis 1 .* size of 4 or 6",
+        ),
+        (
+            lambda ds: jf.data.zip(ds.batch(8).distribute(), ds.batch(8).distribute(across(2))),
+            ValueError,
+            "distributed differently",
+        ),
+    ],
+)
+def test_misuse_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(jf.data.range(40))
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_fetch_exports(platform, expected):
+    ds = batches().distribute()
+    leaves, structure = jax.tree.flatten((ds, ds.init()))
+
+    def fetch(leaves):
+        ds, state = jax.tree.unflatten(structure, leaves)
+        return ds.next(state)[0].value
+
+    exported = jax.export.export(jax.jit(fetch), platforms=["cpu", platform])(leaves)
+    assert_same(exported.call(leaves), expected[0].value)
