@@ -14,6 +14,7 @@ from benchmarks.timing import Contender, compare_in_turns, drain, heading
 from benchmarks.workloads import WORKLOADS, by_fold, fetch_step
 
 DEVICES = 4
+TURNS = 7  # Waking four device threads on two cores is noisy.
 PER_DEVICE = WORKLOADS[1]
 GLOBAL = PER_DEVICE._replace(batch=DEVICES * PER_DEVICE.batch)
 
@@ -53,14 +54,16 @@ def main() -> None:
     heading("tensorflow-cpu")
     it, spread = jf.data.MultiDeviceIterator(PER_DEVICE.dataset()), GLOBAL.dataset().distribute()
     put = partial(tensorflow_then_device_put, next(iter(it)).value.sharding)
-    compare_in_turns("`it.next`", "MultiDeviceIterator", "small", tensorflow_shards, by_next(it))
+    compare_in_turns(
+        "`it.next`", "MultiDeviceIterator", "small", tensorflow_shards, by_next(it), TURNS
+    )
     for task, ours in {
         "`it.next`": by_next(it),
         "`it.next` inside pmap": inside_pmap(it),
         "Python loop over `distribute`": drain(spread),
         "`fold` over `distribute`": by_fold(fetch_step, jnp.zeros_like(spread[0]), spread),
     }.items():
-        compare_in_turns(task, "tuned + device_put", "small", put, ours)
+        compare_in_turns(task, "tuned + device_put", "small", put, ours, TURNS)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,12 @@ def compare(task: str, peer: str, workload: str, theirs: Contender, ours: Conten
 
 
 def compare_in_turns(
-    task: str, peer: str, workload: str, start_theirs: Callable[[], Contender], ours: Contender
+    task: str,
+    peer: str,
+    workload: str,
+    start_theirs: Callable[[], Contender],
+    ours: Contender,
+    turns: int = 3,
 ) -> None:
     """For a peer with threads, which is started anew for each turn and stopped after it.
 
@@ -56,8 +61,8 @@ def compare_in_turns(
         steps = steps_per_round(contender)
         return [seconds(contender, steps) / steps for _ in range(4)][1:]
 
-    turns = [zip(turn(start_theirs()), turn(ours), strict=True) for _ in range(3)]
-    report(task, peer, workload, [pair for pairs in turns for pair in pairs])
+    rounds = [zip(turn(start_theirs()), turn(ours), strict=True) for _ in range(turns)]
+    report(task, peer, workload, [pair for pairs in rounds for pair in pairs])
 
 
 def report(task: str, peer: str, workload: str, rounds: Iterable[Sequence[float]]) -> None:

@@ -89,7 +89,7 @@ class MultiDeviceIterator:
         if (max(before.indices) if outline.endless else before.lowest) >= outline.size:
             raise reading.past_the_end("next", outline)
         with _no_mesh():
-            element, words = _pmapped_step(self.devices)(self._operator, state.words)
+            element, words = self._fetch(state.words)
         return element, shards.remember(ShardState(words), before.advanced(outline.size, count))
 
     def done(self, state: ShardState) -> jax.Array:
@@ -191,6 +191,12 @@ class MultiDeviceIterator:
         indices = tuple(n * count + shard for n, shard in zip(numbers[1:], local, strict=True))
         return self._place(Positions(indices, contents.position, numbers[0]))
 
+    @functools.cached_property
+    def _fetch(self) -> AnyFunction:
+        # Flattened once: pmap would otherwise walk the operators in Python on every call.
+        leaves, structure = jax.tree.flatten(self._operator)
+        return functools.partial(_pmapped_step(self.devices, structure), *leaves)
+
     def _place(self, positions: Positions) -> ShardState:
         with jax.core.eval_context():
             words = jax.device_put(positions.words(), _sharding(self.devices))
@@ -230,12 +236,15 @@ def _sharding(devices: tuple[Any, ...]) -> NamedSharding:
     return NamedSharding(Mesh(local, (_AXIS,)), jax.P(_AXIS))
 
 
-@functools.cache
-def _pmapped_step(devices: tuple[Any, ...]) -> AnyFunction:
+@functools.lru_cache(maxsize=256)
+def _pmapped_step(devices: tuple[Any, ...], structure: Any) -> AnyFunction:
+    def fetch(*arrays: jax.Array) -> tuple[Element, jax.Array]:
+        *leaves, words = arrays
+        return shards.step(jax.tree.unflatten(structure, leaves), words, len(devices))
+
     # Over local devices only: there is no collective, so other processes need not take part.
     local = [devices[shard] for shard in _local_shards(devices)]
-    step = functools.partial(shards.step, shards=len(devices))
-    return jax.pmap(step, _AXIS, in_axes=(None, 0), devices=local)
+    return jax.pmap(fetch, _AXIS, in_axes=(*[None] * structure.num_leaves, 0), devices=local)
 
 
 @functools.partial(jax.jit, static_argnums=2)
