@@ -70,6 +70,14 @@ def test_a_stored_handle_gives_its_stored_elements(name, datasets):
     assert ds.to_string_handle(ds.from_string_handle(handle)) == handle
 
 
+def test_a_stored_handle_of_shards_out_of_step():
+    stored = json.loads((GOLDEN / "shards_v1.json").read_text())
+    it = jf.data.MultiDeviceIterator(jf.data.range(20).shuffle(4), jax.devices()[:3])
+    state = it.from_string_handle(stored["handle"])
+    assert (it.to_string_handle(state), state.incarnation_id) == (stored["handle"], 2)
+    assert it.next(state)[0].value.tolist() == stored["elements"]
+
+
 def test_handles_hold_in_a_process_with_other_devices_and_settings():
     script = """
 import jax, jaxflow as jf, test_golden as golden
