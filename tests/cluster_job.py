@@ -61,6 +61,25 @@ def shard_facts():
     return {"steps": steps, "element": int(element), "after": after.value.tolist()}
 
 
+def mishaps():
+    def train_with(seed, **options):
+        def step(carry, batch):
+            return (jax.random.split(carry[0])[0], carry[1], carry[2] + batch.mean()), None
+
+        ds = jf.data.range(16).shuffle(seed).batch(8).distribute()
+        try:
+            carry = jax.random.key(0), jnp.full(2, jnp.nan), 0
+            return float(jf.control.run(step, carry, ds, progress=False, **options).carry[2])
+        except (ValueError, RuntimeError, ZeroDivisionError) as error:
+            return f"{type(error).__name__}: {error}"
+
+    return {
+        "odd carry": train_with(0),
+        "own seeds": train_with(jax.process_index()),
+        "one callback fails": train_with(0, callback=lambda _: 0 // (1 - jax.process_index())),
+    }
+
+
 def press(*_):
     signal.raise_signal(signal.SIGINT)
 
@@ -80,6 +99,7 @@ def main(folder, port=None, process_id=None):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(process_id), coordinator_bind_address=address)
     report(**shard_facts())
+    report(**mishaps())
 
     # Only one process asks to stop, and then only one is interrupted; both must stop each time.
     def stop_on_one(result):

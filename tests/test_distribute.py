@@ -136,6 +136,45 @@ def test_training_matches_one_device_and_continues_on_three(kind, tmp_path):
     np.testing.assert_allclose(tail.carry, whole.carry, atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_run_needs_no_mesh_to_be_set(kind):
+    ds = jf.data.range(16).batch(8).distribute(across(8, kind))
+    result = jf.control.run(lambda n, x: (n + x.mean(), (x.sum(), x, 1)), 0, ds, progress=False)
+    assert float(result.carry) == 15
+    assert [x.tolist() for x in result.metrics] == [
+        [28, 92],
+        np.arange(16).reshape(2, 8).tolist(),
+        [1, 1],
+    ]
+
+
+@pytest.mark.parametrize("kinds", [KINDS, KINDS[::-1]])
+def test_a_mesh_may_mix_axis_types(kinds, expected):
+    sharding = jax.NamedSharding(jax.make_mesh((4, 2), ("d", "m"), tuple(kinds)), jax.P("d", "m"))
+    batch = batches().distribute(sharding)[0]
+    assert_same(batch, expected[0])
+    assert batch.value["x"].sharding.is_equivalent_to(sharding, 3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_a_map_may_close_over_while_a_mesh_is_set(kind):
+    def read(mean):
+        ds = jf.data.from_arrays(SERIES).map(lambda x: jax.nn.relu(x - mean))
+        dealt = next(iter(jf.data.MultiDeviceIterator(ds))).value
+        return jax.device_get([ds.batch(8, True).distribute()[0], dealt])
+
+    wanted = [np.maximum(SERIES[:8] - SERIES[9], 0)] * 2
+    made_before = jnp.asarray(SERIES[9])
+    with jax.set_mesh(across(8, kind).mesh):
+        assert_same(read(SERIES[9]), wanted)
+        assert_same(read(made_before), wanted)
+        if kind == AxisType.Auto:
+            assert_same(read(made_before + 0), wanted)
+        else:
+            with pytest.raises(ValueError, match=r"Explicit mesh.*np\.asarray"):
+                read(made_before + 0)
+
+
 def test_a_handle_or_state_from_eight_devices_continues_on_three(expected):
     eight, three = batches().distribute(), batches().distribute(across(3))
     iterator = iter(eight)

@@ -93,6 +93,10 @@ def test_misuse_is_named():
         four.next(two.init())
     with pytest.raises(TypeError, match="has type State"):
         two.next(ds.init())
+    donated = two.init()
+    donated.words.delete()
+    with pytest.raises(ValueError, match="donated"):
+        two.next(donated)
     with pytest.raises(ValueError, match="each device once"):
         MultiDeviceIterator(ds, jax.devices()[:1] * 2)
     with pytest.raises(TypeError, match=r"jax\.devices"):

@@ -60,6 +60,10 @@ def test_two_processes_train_one_is_killed_and_one_process_finishes(tmp_path):
             "element": 3,
             "after": [2, 0],
         }
+        for report, failure in [(first(), "raised in process 1"), (second(), "ZeroDivision")]:
+            assert report["odd carry"] == 15
+            assert "processes [1] differ" in report["own seeds"]
+            assert failure in report["one callback fails"]
         ids = values(cluster_job.rows().batch(12, False).repeat().take(6)).value["id"]
         assert first() == second() == {"stopped": 6, "ids": ids}
         assert first() == second() == {"interrupted": 7, "first_step": 6}

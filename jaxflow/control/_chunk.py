@@ -72,7 +72,7 @@ def element_type(operator: Operator) -> Element:
 
 def _blank_rows(count: int, metric: Any) -> jax.Array:
     layout = jax.typeof(metric).sharding
-    stacked = layout.update(spec=jax.P(None, *layout.spec)) if any(layout.spec) else None
+    stacked = layout.update(spec=jax.P(None, *layout.spec)) if layout.mesh.explicit_axes else None
     return jnp.zeros((count, *metric.shape), metric.dtype, out_sharding=stacked)
 
 

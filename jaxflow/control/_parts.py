@@ -12,6 +12,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
 from jaxflow.data._arrays import narrowed
+from jaxflow.data._placing import replicate
 from jaxflow.data._pytree import pytree, static
 
 _NUMBER = bool | int | float | complex
@@ -116,9 +117,8 @@ def _placed_with(data: Any, parts: Parts) -> Parts:
     for leaf in [*parts.arrays, *jax.tree.leaves(data)]:
         if isinstance(leaf, jax.Array) and leaf.committed:
             place = leaf.sharding
-            if isinstance(place, jax.NamedSharding):
-                place = jax.NamedSharding(place.mesh, jax.P())
-            arrays = [x if x.committed else jax.device_put(x, place) for x in parts.arrays]
+            put: Any = replicate if isinstance(place, jax.NamedSharding) else jax.device_put
+            arrays = [x if x.committed else put(x, place) for x in parts.arrays]
             return dataclasses.replace(parts, arrays=arrays)
     return parts
 

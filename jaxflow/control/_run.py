@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -66,6 +67,8 @@ def run(
         last_step = min(until_step, outline.size)
 
     team = Team((carry, operator, ds.init()))
+    if team.is_shared:
+        _require_one_job(team, ds, ds.init() if state is None else state, last_step, every)
     checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, ds, team)
     job = Job(step, carry, operator, ds.init() if state is None else state, checkpoints)
     try:
@@ -118,12 +121,30 @@ def _drive(
         if every is not None or any(overdue):
             job.save()
             save_at = time.monotonic() + _SAVE_SECONDS
-        if callback is not None:
-            with bar.set_aside():
-                stop = _asks_to_stop(callback(job.result()))
-            if any(team.poll(stop)[0]):
-                break
+        stop, failed = False, True
+        try:
+            if callback is not None:
+                with bar.set_aside():
+                    stop = _asks_to_stop(callback(job.result()))
+            failed = False
+        finally:
+            stops, failures = team.poll(stop, failed)
+        if any(failures):
+            raise RuntimeError(f"run: the callback raised in process {failures.index(1)}.")
+        if any(stops):
+            break
     job.save()
+
+
+def _require_one_job(team: Team, ds: Dataset, state: State, *schedule: int | None) -> None:
+    """Processes that shuffled differently would lose some rows and double others."""
+    job = f"{ds.to_string_handle(state)} {schedule}"
+    (checksums,) = team.poll(zlib.crc32(job.encode()))
+    if others := [n for n, checksum in enumerate(checksums) if checksum != checksums[0]]:
+        raise ValueError(
+            f"run: processes {others} differ from process 0 in the pipeline, state, until_step or "
+            "every. Give all the same keys and the whole data; distribute shares out the rows."
+        )
 
 
 def _asks_to_stop(answer: Any) -> bool:

@@ -31,6 +31,7 @@ class Program:
     jaxpr: Any
     result: Spec
     mesh: Any
+    closes_over_mesh: bool
     function: "weakref.ref[AnyFunction]"
 
     def __deepcopy__(self, memo: Any) -> "Program":
@@ -116,7 +117,8 @@ def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
         jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
             constants, *jax.tree.leaves(arguments.tree())
         )
-        program = Program(jaxpr, Spec.of(result), mesh, weakref.ref(function))
+        on_mesh = any(isinstance(x, jax.Array) and _explicit(x) for x in closed.consts)
+        program = Program(jaxpr, Spec.of(result), mesh, on_mesh, weakref.ref(function))
         traces.functions[context] = Function(program, constants)
         traces.variables = _variables(function)
     return traces.functions[context]
@@ -131,13 +133,23 @@ def _call(function: AnyFunction, arguments: Element) -> Element:
 
 def _typed_by_mesh(value: jax.Array) -> bool:
     """Under `shard_map` or an Explicit mesh, JAX's types say more than the kept trace knows."""
-    meshes = jax.typeof(value).sharding.mesh, jax.sharding.get_abstract_mesh()
-    return bool(varying_axes(value)) or any(mesh.explicit_axes for mesh in meshes)
+    is_set = jax.sharding.get_abstract_mesh().explicit_axes
+    return bool(varying_axes(value) or is_set) or _explicit(value)
+
+
+def _explicit(value: jax.Array) -> bool:
+    return bool(jax.typeof(value).sharding.mesh.explicit_axes)
 
 
 def _trace_again(program: Program, arguments: Element) -> Element:
     function = program.function()
     assert function is not None, "the Dataset pins it"
+    if jax.sharding.get_abstract_mesh().manual_axes and program.closes_over_mesh:
+        raise ValueError(
+            "map: the function closes over an array on an Explicit mesh, which JAX cannot use in "
+            "code that runs on each device. Close over np.asarray(array), or make the array "
+            "before setting the mesh."
+        )
     traces, now = _traces_of(function), _variables(function)
     for name, value in traces.variables.items():
         if name in now and now[name] != value:

@@ -28,7 +28,8 @@ def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None)
 
     Takes a `Masked`, or values and a mask over their leading axes. Padding is selected away, so
     a NaN computed from it does not reach the result (as with `jnp.where`, it can reach a
-    gradient). With `axis_name`, the mean spans that mapped axis too.
+    gradient). With `axis_name`, the mean spans that mapped axis too; under pmap,
+    `lax.pmean` its gradient as usual.
 
     >>> last = jf.data.range(5).batch(3, drop_remainder=False)[1]
     >>> float(jf.data.masked_mean(last))

@@ -212,6 +212,8 @@ class MultiDeviceIterator:
     def _positions(self, verb: str, state: ShardState) -> Positions:
         self._require_state(verb, state)
         local, count = _local_shards(self.devices), len(self.devices)
+        if isinstance(state.words, jax.Array) and state.words.is_deleted():
+            raise ValueError(f"{verb}: the state was donated. Use the one that that call returned.")
         fits = state.words.shape == (len(local), 6)
         positions = shards.known(state) if fits else None
         if positions is None or tuple(index % count for index in positions.indices) != local:

@@ -28,6 +28,8 @@ def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
             leaf = leaf.addressable_data(0)
         if target.is_fully_addressable:
             return jax.device_put(leaf, target)
+        if jax.typeof(leaf).weak_type:  # Assembling it from copies would lose that.
+            return jax.jit(lambda x: x, out_shardings=target)(leaf)
         # device_put would first gather every process's copy, to compare them.
         copies = [jax.device_put(leaf, device) for device in target.mesh.local_devices]
         return jax.make_array_from_single_device_arrays(leaf.shape, target, copies)

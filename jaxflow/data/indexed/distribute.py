@@ -115,11 +115,16 @@ class Distribute(Unary):
 
     def _laid_out(self, array: jax.Array) -> jax.Array:
         """Splits any later axes, which only discards entries that a device already has."""
-        spec, mesh = self.layout.spec[: array.ndim], self.layout.mesh
-        if not any(spec[1:]):
+        if not any(self.layout.spec[1 : array.ndim]):
             return array
-        constrain: Any = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
-        return constrain(array, NamedSharding(mesh, jax.P(*spec)))
+        mesh: Any = self.layout.mesh
+        entries = [_axes_of(self.layout, axis) for axis in range(array.ndim)]
+        constrain: Any = jax.lax.with_sharding_constraint
+        for names, apply in [(mesh.explicit_axes, jax.reshard), (mesh.auto_axes, constrain)]:
+            if names:
+                spec = (tuple(x for x in entry if x in names) or None for entry in entries)
+                array = apply(array, NamedSharding(mesh, jax.P(*spec)))
+        return array
 
 
 def _axes_of(sharding: NamedSharding, axis: int) -> Axes:
@@ -130,6 +135,11 @@ def _axes_of(sharding: NamedSharding, axis: int) -> Axes:
 def checked_sharding(sharding: Any) -> NamedSharding:
     if sharding is None:
         # While a mesh is set, JAX refuses to compute on any other.
+        if is_tracing() and not jax.sharding.get_abstract_mesh().empty:
+            raise ValueError(
+                "distribute: inside jit, the devices of the mesh that is set are unknown. "
+                "Pass jax.NamedSharding(mesh, jax.P('data'))."
+            )
         mesh = None if is_tracing() else jax.sharding.get_mesh()
         if mesh is None or mesh.empty:
             mesh = jax.sharding.Mesh(np.array(jax.devices()), ("batch",))
