@@ -16,7 +16,7 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-bench: $(VENV)/.has-examples
+bench: $(VENV)/.has-test
 	$(VENV)/bin/python -m benchmarks
 
 # Apart, because TensorFlow and datarax need different protobuf versions. datarax needs

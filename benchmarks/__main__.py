@@ -15,6 +15,8 @@ SUITES = {
     "shards": (".venv-tensorflow", "tensorflow"),
     "driver": (None, "numpy"),
     "scaling": (None, "numpy"),
+    "cumprod": (".venv-tensorflow", "tensorflow"),
+    "while_loop": (None, "equinox"),
 }
 
 

@@ -65,6 +65,24 @@ def compare_in_turns(
     report(task, peer, workload, [pair for pairs in rounds for pair in pairs])
 
 
+def medians(calls: dict[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
+    """Seconds per call, for calls that are already compiled. They take turns."""
+
+    def timed(call: Callable[[], Any], repeats: int) -> float:
+        return seconds(lambda n: [jax.block_until_ready(call()) is None for _ in range(n)], repeats)
+
+    repeats = {name: max(int(0.05 / timed(call, 1)), 1) for name, call in calls.items()}
+    times = [[timed(calls[name], n) / n for name, n in repeats.items()] for _ in range(rounds)]
+    return dict(zip(calls, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The executable, and the seconds that tracing and compiling took."""
+    start = time.perf_counter()
+    executable = jax.jit(function).lower(*arguments).compile()
+    return executable, time.perf_counter() - start
+
+
 def report(task: str, peer: str, workload: str, rounds: Iterable[Sequence[float]]) -> None:
     theirs, ours = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
     figures = f"{theirs:,.1f} | {ours:,.1f} | {theirs / ours:,.2f}"

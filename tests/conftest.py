@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -6,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+# A shell starts background jobs with Ctrl-C ignored, and the tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck

@@ -111,9 +111,9 @@ def test_gradients_reach_what_a_map_closes_over():
     assert jax.grad(total)(2.0) == pytest.approx(np.log([4, 5]).mean())
 
 
-def test_a_carry_that_starts_to_vary_is_named():
-    with pytest.raises(TypeError, match=r"carry vary over \('d',\).*pcast"):
-        shard_mapped(lambda n: jf.control.fold(jnp.add, 0, jf.data.range(3).shuffle(n))[0])(SEEDS)
+def test_a_carry_may_start_constant_and_then_vary():
+    totals = shard_mapped(lambda n: jf.control.fold(jnp.add, 0, jf.data.range(3).shuffle(n))[0])
+    assert totals(SEEDS).tolist() == [3] * len(SEEDS)
 
 
 def test_a_batch_of_datasets():

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import constant, poison, select
 from jaxflow.data._spec import Element
 
 
@@ -55,7 +56,7 @@ def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None)
         # Sums of integers would wrap, and of half-precision floats overflow or stall.
         inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
         dtype = np.promote_types(leaf.dtype, np.float32) if inexact else jnp.result_type(float)
-        total = select(mask, leaf, _constant(leaf, 0)).astype(dtype).sum()
+        total = select(mask, leaf, constant(leaf, 0)).astype(dtype).sum()
         count = mask.sum(dtype=total.real.dtype) * math.prod(leaf.shape[mask.ndim :])
         if axis_name is not None:
             total, count = jax.lax.psum((total, count), axis_name)
@@ -64,26 +65,20 @@ def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None)
     return jax.tree.map(mean, value)
 
 
-def select(choice: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
-    """`jnp.where`, with `choice` lined up against the leading axes."""
-    trailing = tuple(range(choice.ndim, if_true.ndim))
-    return jnp.where(jnp.expand_dims(choice, trailing), if_true, if_false)
-
-
 def pad(element: Element, mask: jax.Array) -> Element:
     """Zeroes what `mask` excludes, and leaves every array under exactly one mask."""
-    return _cover(jax.tree.map(lambda x: select(mask, x, _constant(x, 0)), element), mask)
+    return _cover(jax.tree.map(lambda x: select(mask, x, constant(x, 0)), element), mask)
 
 
 def poison_unless(real: jax.Array, element: Element) -> Element:
     """The element if `real`, and otherwise values that nobody mistakes for data."""
 
-    def poison(part: Any) -> Any:
+    def poisoned(part: Any) -> Any:
         if _is_masked(part):
             return Masked(poison_unless(real, part.value), jnp.logical_and(part.mask, real))
-        return select(real, part, _constant(part, _poison_value(part.dtype)))
+        return select(real, part, poison(part))
 
-    return jax.tree.map(poison, element, is_leaf=_is_masked)
+    return jax.tree.map(poisoned, element, is_leaf=_is_masked)
 
 
 def _is_masked(part: Any) -> bool:
@@ -98,21 +93,3 @@ def _cover(part: Element, mask: jax.Array) -> Element:
     if not any(map(_is_masked, pieces)):
         return Masked(part, mask)
     return jax.tree.map(lambda child: _cover(child, mask), part, is_leaf=lambda x: x is not part)
-
-
-def _poison_value(dtype: Any) -> Any:
-    """What `jnp.take` fills with."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return np.nan
-    if jnp.issubdtype(dtype, jnp.signedinteger):
-        return jnp.iinfo(dtype).min
-    if jnp.issubdtype(dtype, jnp.unsignedinteger):
-        return jnp.iinfo(dtype).max
-    return True if dtype == np.bool_ else 2**32 - 1
-
-
-def _constant(like: jax.Array, value: Any) -> jax.Array:
-    if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jnp.asarray(np.array(value, like.dtype))
-    words = np.full(jax.random.key_data(like).shape[like.ndim :], value, np.uint32)
-    return jax.random.wrap_key_data(jnp.asarray(words), impl=jax.random.key_impl(like))

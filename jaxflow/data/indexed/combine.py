@@ -8,7 +8,7 @@ from fractions import Fraction
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data._masked import select
+from jaxflow._elementwise import select
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec, require_same
 from jaxflow.data.indexed import segments, sources, wide

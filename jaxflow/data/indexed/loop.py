@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxflow._loop import loop
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import blocks, wide
 from jaxflow.data.indexed.base import Operator
@@ -38,8 +39,8 @@ def fold_elements(
         _PLAN_BYTES, blocks.plan_bytes(operator), min(operator.size, _MAX_BLOCK)
     )
 
-    def run_block(loop: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
-        remaining, carry = loop
+    def run_block(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+        remaining, carry = state
         with wide.arithmetic():
             left = wide.unpack(remaining)
             position = wide.pack(wide.unpack(stop) - left)
@@ -47,12 +48,15 @@ def fold_elements(
             remaining, trips = wide.pack(left - taken), taken.astype(jnp.int32)
         plans = blocks.plan_from(operator, position, count)
 
-        def run_step(number: jax.Array, carry: Carry) -> Carry:
-            return step(carry, operator.assemble(blocks.nth(plans, number), 0))
+        def run_step(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
+            number, carry = state
+            return number + 1, step(carry, operator.assemble(blocks.nth(plans, number), 0))
 
-        return remaining, jax.lax.fori_loop(jnp.zeros_like(trips), trips, run_step, carry)
+        start = jnp.zeros_like(trips), carry
+        return remaining, loop(lambda state: state[0] < trips, run_step, start, count)[1]
 
     with wide.arithmetic():
         total = wide.pack(wide.unpack(stop) - start)
-    _, carry = jax.lax.while_loop(lambda loop: loop[0].any(), run_block, (total, carry))
+    most_blocks = -(-operator.size // count)
+    _, carry = loop(lambda state: state[0].any(), run_block, (total, carry), most_blocks)
     return carry, State(stop, overrun)

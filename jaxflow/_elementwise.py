@@ -1,0 +1,41 @@
+"""Selecting and poisoning arrays of any dtype, keys included."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def select(choice: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
+    """`jnp.where`, with `choice` lined up against the leading axes."""
+    trailing = tuple(range(choice.ndim, jnp.ndim(if_true)))
+    return jnp.where(jnp.expand_dims(choice, trailing), if_true, if_false)
+
+
+def constant(like: jax.Array, value: Any) -> jax.Array:
+    """A scalar of the dtype of `like`."""
+    if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jnp.asarray(np.array(value, like.dtype))
+    words = np.full(jax.random.key_data(like).shape[like.ndim :], value, np.uint32)
+    return jax.random.wrap_key_data(jnp.asarray(words), impl=jax.random.key_impl(like))
+
+
+def poison(like: jax.Array) -> jax.Array:
+    """What `jnp.take` fills with: a scalar that nobody mistakes for data."""
+    if jnp.issubdtype(like.dtype, jnp.inexact):
+        return constant(like, np.nan)
+    if jnp.issubdtype(like.dtype, jnp.signedinteger):
+        return constant(like, jnp.iinfo(like.dtype).min)
+    if jnp.issubdtype(like.dtype, jnp.unsignedinteger):
+        return constant(like, jnp.iinfo(like.dtype).max)
+    return constant(like, True if like.dtype == np.bool_ else 2**32 - 1)
+
+
+def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
+    """Makes derivatives NaN as well, where selecting NaN would make them zero."""
+    real = jnp.finfo(value.dtype).dtype
+    factor = jnp.where(valid, np.ones((), real), np.full((), np.nan, real))
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):  # A complex product spoils infinities.
+        return jax.lax.complex(value.real * factor, value.imag * factor)
+    return value * factor

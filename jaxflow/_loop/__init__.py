@@ -1,0 +1,10 @@
+"""A while loop that differentiates in both modes, to any order, with no bound on its steps.
+
+The loop itself is `lax.while_loop`. Its derivative rule counts the steps, and hands the count to
+a primitive (`operation.py`) that replays the body (`repeat.py`) forwards for a tangent, or
+backwards from a fixed stack of checkpoints (`schedule.py`) for a cotangent.
+"""
+
+from jaxflow._loop.front import MAX_STEPS, limited_loop, loop
+
+__all__ = ["MAX_STEPS", "limited_loop", "loop"]

@@ -1,0 +1,70 @@
+"""Lanes or devices that take different numbers of steps, replayed in one loop.
+
+One that has finished must still run the body. Its own carry could give NaN there, which no mask
+keeps out of a shared weight's gradient, or send an inner loop round for ever. So it runs on its
+first carry instead, which the body has really met; or, if it took no step, on another's.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow._elementwise import select
+from jaxflow._loop.body import Arguments, Body, Some, pick, put
+from jaxflow._tracing import varying_axes
+
+
+def idling(body: Body, size: int) -> Body:
+    """A body that changes nothing once its count is used up. It takes `idling_arguments`."""
+
+    def step(arguments: Arguments) -> Some:
+        taken, count, *stand_ins = arguments[size:]
+        live = taken < count
+        inputs = {
+            index: select(live, arguments[index], stand_in)
+            for index, stand_in in zip(body.carried, stand_ins, strict=True)
+        }
+        results = body.step(put(arguments[:size], inputs))
+        return {size: taken + 1, **{i: select(live, x, arguments[i]) for i, x in results.items()}}
+
+    return Body(step, (*body.carried, size))
+
+
+def idling_arguments(
+    body: Body, count: jax.Array, longest: jax.Array, arguments: Arguments, borrowed: Some
+) -> list[jax.Array]:
+    safe = put(arguments, borrowed)
+    stand_ins = jax.lax.stop_gradient([safe[index] for index in body.carried])
+    return [*put(safe, pick(arguments, body.carried)), jnp.zeros_like(longest), count, *stand_ins]
+
+
+def borrow_lanes(count: jax.Array, arguments: Arguments, batched: Collection[int]) -> Some:
+    """The batched arguments, with the longest lane's values in the lanes that take no step."""
+    lender = jnp.arange(len(count)) == jnp.argmax(count)
+    return {
+        index: select(count > 0, value, _only(lender, value, lambda x: x.sum(0, x.dtype)))
+        for index, value in pick(arguments, batched).items()
+    }
+
+
+def borrow_devices(count: jax.Array, arguments: Arguments, axes: tuple[Any, ...]) -> Some:
+    """Like `borrow_lanes`, between the devices along `shard_map` axes."""
+    rank = jnp.where(count > 0, jax.lax.axis_index(axes), -1)
+    lender = jax.lax.axis_index(axes) == jax.lax.pmax(rank, axes)
+    return {
+        index: select(count > 0, value, _only(lender, value, lambda x: jax.lax.psum(x, axes)))
+        for index, value in enumerate(arguments)
+        if varying_axes(count) <= varying_axes(value)
+    }
+
+
+def _only(chosen: jax.Array, value: jax.Array, total: Any) -> jax.Array:
+    """The chosen one's value, as a sum in which the others are zero."""
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        words = _only(chosen, jax.random.key_data(value), total)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
+    value = jax.lax.stop_gradient(value)
+    number = value.astype(jnp.uint8) if value.dtype == bool else value
+    return total(select(chosen, number, jnp.zeros_like(number))).astype(value.dtype)

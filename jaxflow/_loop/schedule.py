@@ -1,0 +1,98 @@
+"""Visits a loop's steps in reverse, keeping only a fixed stack of carries.
+
+This is binomial checkpointing (Griewank, 1992): with s checkpoints, C(s + r, r) steps can be
+reversed while none is recomputed more than r times, and no schedule does better.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MAX_STEPS = 2**31 - 1
+_UNBOUNDED_DEPTH = 64
+_BOUNDED_DEPTH = 48  # The least that still reverses 20,000 steps in three passes.
+_MAX_PASSES = 10  # enough for MAX_STEPS at either depth
+
+
+def depth_for(bound: int | None) -> int:
+    """How many carries the stack holds: for a short loop, just enough for two passes."""
+    if bound is None:
+        return _UNBOUNDED_DEPTH
+    return min(math.isqrt(2 * bound) + 2, _BOUNDED_DEPTH + 1, max(bound, 2))
+
+
+@functools.cache
+def _reach(depth: int) -> np.ndarray[Any, Any]:
+    """How many steps can be reversed, by checkpoints and passes."""
+    rows = [[math.comb(s + r, r) for r in range(_MAX_PASSES + 1)] for s in range(depth)]
+    return np.minimum(rows, MAX_STEPS).astype(np.int32)
+
+
+def _stride(depth: int, checkpoints: jax.Array, length: jax.Array) -> jax.Array:
+    """How far into `length` steps the next checkpoint belongs."""
+    table = jnp.asarray(_reach(depth))
+    reach, one_fewer = _row(table, checkpoints), _row(table, checkpoints - 1)
+    short = reach < length
+    return jnp.minimum((reach * short).max(), length - (one_fewer * short).max())
+
+
+def in_reverse(
+    count: jax.Array,
+    depth: int,
+    advance: Callable[[Any], Any],
+    retreat: Callable[[Any, Any], Any],
+    start: Any,
+    cotangent: Any,
+) -> Any:
+    """Applies `cotangent = retreat(carry, cotangent)` to each step's carry, from the last.
+
+    `advance` gives the carry of the next step, and `start` is that of the first.
+    """
+
+    def sweep(state: Any) -> Any:
+        """Pushes one checkpoint or, if every step after the top one fits, reverses those."""
+        end, top, positions, stack, cotangent = state
+        position, checkpoints = _row(positions, top), depth - 1 - top
+        length = end - position
+        fits = length <= checkpoints + 1
+        stride = jnp.where(fits, length - 1, _stride(depth, checkpoints, length))
+
+        def forwards(number: jax.Array, state: Any) -> Any:
+            carry = advance(state[0])
+            return carry, _set_row(state[1], top + 1 + number * fits, carry)
+
+        def backwards(number: jax.Array, cotangent: Any) -> Any:
+            return retreat(_row(stack, top + stride - number), cotangent)
+
+        _, stack = jax.lax.fori_loop(zero, stride, forwards, (_row(stack, top), stack))
+        cotangent = jax.lax.fori_loop(zero, length * fits, backwards, cotangent)
+        positions = _set_row(positions, top + 1, position + stride)
+        end, top = jnp.where(fits, position, end), jnp.where(fits, top - 1, top + 1)
+        return end, top, positions, stack, cotangent
+
+    zero = jnp.zeros_like(count)
+    positions, stack = jax.tree.map(lambda x: jax.lax.broadcast(x, (depth,)), (zero, start))
+    state = count, zero, positions, stack, cotangent
+    return jax.lax.while_loop(lambda state: state[0] > 0, sweep, state)[-1]
+
+
+def _row(stack: Any, index: jax.Array) -> Any:
+    return jax.tree.map(
+        lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False),
+        stack,
+    )
+
+
+def _set_row(stack: Any, index: jax.Array, row: Any) -> Any:
+    return jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_index_in_dim(
+            x, y, index, 0, allow_negative_indices=False
+        ),
+        stack,
+        row,
+    )
