@@ -166,7 +166,9 @@ def test_derivatives_overflow_and_underflow_only_where_a_loops_do():
 
     @functools.partial(jax.jit, static_argnums=0)
     def derivatives(function, x):
-        return jax.jvp(function, (x,), (direction,))[1], jax.vjp(function, x)[1](jnp.ones_like(x))[0]
+        return jax.jvp(function, (x,), (direction,))[1], jax.vjp(function, x)[1](jnp.ones_like(x))[
+            0
+        ]
 
     expected = derivatives(lambda x: by_scan(x, False, False), np.abs(x))
     for ours, theirs in zip(derivatives(cumprod, np.abs(x)), expected, strict=True):

@@ -142,7 +142,7 @@ def _run(
         body, arguments = _counting(body, cond, arguments)
 
         def goes_on(arguments: Arguments) -> jax.Array:
-            return cond(arguments) & (arguments[end] < program.bound)
+            return cond(arguments) & (arguments[end] < (program.bound or 0))
 
     if differentiable:
         named = (x for x in program.body.effects if type(x).__name__ == _NAMED_AXIS)

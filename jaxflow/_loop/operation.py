@@ -63,9 +63,7 @@ class Operation(abc.ABC):
     def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
         """The cotangents of the arguments in `wrt`, given some results'. Zeros may be left out."""
 
-    def batch(
-        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
-    ) -> Some:
+    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
         """The results for every lane. `count` has a lane axis if `-1` is in `batched`."""
         arguments = vmap.spread(arguments, set(self.outputs) - batched)
         lanes = frozenset((*batched, *self.outputs))
@@ -120,9 +118,7 @@ class _Tangent(Operation):
         first_order = {self.places[i]: x for i, x in pulled.items() if self.places[i] in wrt}
         return {**second_order, **first_order}
 
-    def batch(
-        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
-    ) -> Some:
+    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
         own = {index for index in batched if index < len(arguments) - len(self.places)}
         if not own:  # Only the tangents differ, as in jacfwd.
             return super().batch(vmap, count, arguments, batched)

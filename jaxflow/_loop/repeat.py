@@ -43,9 +43,7 @@ class Repeat(Operation):
         pulled = reversal(count, [*arguments, *starts]).values()
         return {index: x for index, x in zip(active, pulled, strict=True) if index in wrt}
 
-    def batch(
-        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
-    ) -> Some:
+    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
         """One loop over a batched body, so that a shared weight has one cotangent, not many."""
         body, size = self.body, len(arguments)
         if -1 in batched:
@@ -170,7 +168,9 @@ class _Reversal(Operation):
         """Transposed, the reversal is a forward loop that carries directions beside the carry."""
         primals, cotangents = self._split(arguments)
         size, places = len(primals), dict(zip(self.active, self.outputs, strict=True))
-        directions = [seeds[i] if i in seeds else jnp.zeros_like(arguments[i]) for i in self.outputs]
+        directions = [
+            seeds[i] if i in seeds else jnp.zeros_like(arguments[i]) for i in self.outputs
+        ]
 
         def step(arguments: Arguments) -> Some:
             carry, pullback = self._step_vjp(self.body, arguments[:size])

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflow._tracing import AnyFunction, once_per_function
 from jaxflow._carry import require_structure, require_unchanged
+from jaxflow._tracing import AnyFunction, once_per_function
 from jaxflow.control._parts import Parts, separate
 from jaxflow.control._ties import tie, untie
 from jaxflow.data._spec import Element, Spec

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
 from jaxflow._carry import require_unchanged
+from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
 from jaxflow.control._ties import tie, untie
 from jaxflow.data._arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data._dataset import Dataset, operator_of

@@ -8,11 +8,13 @@ block's last value is checked against the next one's first, and rows that fail a
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+T = TypeVar("T")
 
 _BLOCK = 8  # One vector of float32 on a CPU. Filling a block costs its square.
 _SCANNED = 8  # Longer scans are blocked again, which compiles and runs faster.
@@ -92,16 +94,16 @@ class Recurrence:
         shape = self.steps.factor.shape
         return (*shape[: self.axis], *sizes, *shape[self.axis + 1 :])
 
-    def _members(self, steps: Steps) -> list[Steps]:
+    def _members(self, steps: Steps, keepdims: bool = False) -> list[Steps]:
         """The first step of every whole block, then the second, and so on."""
-        size = steps.factor.shape[self.axis]
-        spare = size % _BLOCK * self.reverse
+        blocks = steps.factor.shape[self.axis] // _BLOCK
+        whole = self._part(steps, 0, blocks * _BLOCK)
+        split = jax.tree.map(lambda x: x.reshape(self._resized(blocks, _BLOCK)), whole)
 
         def member(number: int) -> Steps:
-            start = spare + self._mirrored(number, _BLOCK)
-            stop = start + (size // _BLOCK - 1) * _BLOCK + 1
+            index = self._mirrored(number, _BLOCK)
             return jax.tree.map(
-                lambda x: jax.lax.slice_in_dim(x, start, stop, _BLOCK, self.axis), steps
+                lambda x: jax.lax.index_in_dim(x, index, self.axis + 1, keepdims), split
             )
 
         return [member(number) for number in range(_BLOCK)]
@@ -118,7 +120,8 @@ class Recurrence:
         summaries = _stored(lambda x: functools.reduce(Steps.then, self._members(x)), self.steps)
         if self._blocks > _SCANNED:
             coarser = dataclasses.replace(self, steps=summaries)
-            return coarser._filled(coarser._firsts(), self._blocks + 1, inclusive=False)
+            firsts = _stored(lambda x: dataclasses.replace(self, steps=x)._firsts(), summaries)
+            return coarser._filled(firsts, self._blocks + 1, inclusive=False)
         totals = jax.lax.associative_scan(Steps.then, summaries, self.reverse, self.axis)
         parts = [self._start(), totals.factor if totals.term is None else totals.term]
         return jnp.concatenate(parts[::-1] if self.reverse else parts, self.axis)
@@ -128,16 +131,10 @@ class Recurrence:
         whole = self._blocks * _BLOCK
         if count != whole and (self.axis < firsts.ndim - 1 or count <= _GATHERED):
             return self._gathered(firsts, 0, count, inclusive)
-        shape = self._resized(self._blocks, _BLOCK)
-        split = jax.tree.map(lambda x: x.reshape(shape), self._part(self.steps, 0, whole))
-        members = [
-            jax.tree.map(functools.partial(jax.lax.index_in_dim, index=n, axis=self.axis + 1), split)
-            for n in range(_BLOCK)
-        ]
         values = self._advanced(
             jnp.expand_dims(self._part(firsts, 0, self._blocks), self.axis + 1),
-            members[::-1] if self.reverse else members,
-            self._positions(shape, self.axis + 1),
+            self._members(self.steps, keepdims=True),
+            self._positions(self._resized(self._blocks, _BLOCK), self.axis + 1),
             inclusive,
         ).reshape(self._resized(whole))
         if count == whole:
@@ -191,7 +188,9 @@ class Recurrence:
 
     def _repaired(self, firsts: jax.Array, remedy: Callable[[jax.Array], jax.Array]) -> jax.Array:
         sound = self._sound(firsts)
-        return jax.lax.cond(sound.all(), lambda x: x, lambda x: jnp.where(sound, x, remedy(x)), firsts)
+        return jax.lax.cond(
+            sound.all(), lambda x: x, lambda x: jnp.where(sound, x, remedy(x)), firsts
+        )
 
     def _zeroed(self, firsts: jax.Array) -> jax.Array:
         """The usual fault: the scan recovered from a zero, where a loop's product stays there."""
@@ -218,13 +217,17 @@ class Recurrence:
         return jax.lax.fori_loop(0, self._blocks, visit, (self._part(firsts, 0, 1), firsts))[1]
 
 
-def _stored(compute: Callable[[Steps], Steps], steps: Steps) -> Steps:
+def _stored(compute: Callable[[Steps], T], steps: Steps) -> T:
     """`compute(steps)`, kept in memory. XLA would compute it anew inside each of its readers.
 
     The CPU backend drops `optimization_barrier` before it fuses, so this is a branch that is always
     taken, on a condition that XLA cannot see through.
     """
+    compute = jax.jit(compute)  # so that it is traced once
     corner = steps.factor[(0,) * steps.factor.ndim]
     return jax.lax.cond(
-        (corner != 0) | (corner != 1), compute, lambda x: jax.tree.map(jnp.zeros_like, compute(x)), steps
+        (corner != 0) | (corner != 1),
+        compute,
+        lambda x: jax.tree.map(jnp.zeros_like, compute(x)),
+        steps,
     )
