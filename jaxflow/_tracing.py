@@ -1,15 +1,20 @@
 """What jaxflow needs to know about JAX traces, and how it caches them."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 AnyFunction = Callable[..., Any]
 T = TypeVar("T")
+
+WIDE_DTYPES = {np.dtype(x) for x in (np.float64, np.int64, np.uint64, np.complex128)}
+"""Those that JAX narrows unless x64 is on."""
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
@@ -23,6 +28,12 @@ def is_tracing() -> bool:
 def varying_axes(value: Any) -> frozenset[Any]:
     """The `shard_map` axes along which a value differs between devices."""
     return jax.typeof(value).manual_axis_type.varying
+
+
+def keeping_64_bits(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """What was traced under a local `jax.enable_x64` may be transformed after that has ended."""
+    dtypes = {getattr(getattr(value, "aval", value), "dtype", None) for value in values}
+    return jax.enable_x64(True) if dtypes & WIDE_DTYPES else contextlib.nullcontext()
 
 
 def referable(function: AnyFunction) -> AnyFunction:

@@ -176,6 +176,18 @@ def test_derivatives_overflow_and_underflow_only_where_a_loops_do():
         np.testing.assert_allclose(ours[finite], theirs[finite], rtol=2e-3, atol=1e-36)
 
 
+def test_second_derivatives_inside_scan_under_strict_promotion():
+    def total(x):
+        return jax.lax.map(lambda row: cumprod(list(row)), x[None]).sum()
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.hessian(total)(jnp.array([2.0, 3, 0])).tolist() == [
+            [0, 1, 3],
+            [1, 0, 2],
+            [3, 2, 0],
+        ]
+
+
 def test_complex_gradients():
     x = jnp.exp(1j * jnp.arange(20.0)).at[9].set(0)
     actual = jax.grad(lambda x: cumprod(x).sum().real)(x)

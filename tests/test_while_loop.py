@@ -178,12 +178,32 @@ def test_explicit_sharding():
         assert_close(jax.jit(jax.grad(loss, BOTH))(2.0, x), expected)
 
 
+def test_lanes_on_an_explicit_mesh():
+    expected = jax.grad(lambda w: sum(shrink(w, x, unrolled) for x in STARTS))(1.01)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        xs = jax.device_put(STARTS, jax.P("d"))
+        assert_close(jax.jit(jax.grad(summed(jax.vmap(shrink, (None, 0)))))(1.01, xs), expected)
+
+
+def test_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jax.grad(summed(jax.vmap(grow)))(jnp.array([3.0, 10])).tolist() == [405, 20]
+
+
+def test_with_jit_disabled_the_body_sees_values():
+    with jax.disable_jit():
+        assert while_loop(lambda x: x < 3, lambda x: x + 1 if x < 2 else x + 2, 0) == 4
+        assert fold(lambda n, x: n + 1 if x else n, 0, jf.data.range(3))[0] == 2
+        assert jax.vmap(jax.grad(grow))(jnp.array([3.0, 10])).tolist() == [405, 20]
+
+
 def test_second_derivatives_inside_scan_and_checkpoint():
     def twice(w):
-        step = jax.checkpoint(lambda total, x: (total + grow(w, x), None))
+        step = jax.checkpoint(lambda total, x: (total + grow(w, x) ** 2, None))
         return jax.lax.scan(step, 0.0, jnp.array([1.0, 50.0]))[0]
 
-    assert (jax.grad(twice)(3.0), jax.grad(jax.grad(twice))(3.0)) == (405 + 50, 540)
+    assert twice(3.0) == 3**10 + 2500 * 3**2
+    assert jax.grad(jax.grad(twice))(3.0) == 90 * 3**8 + 5000
 
 
 def test_complex_carries():
@@ -334,6 +354,7 @@ def test_refs_keep_working_as_in_lax():
 
     assert while_loop(lambda x: x < 10, body, 1.0) == 27
     assert total[...] == 13
+    assert while_loop(lambda x: x < 10, lambda x: jax.new_ref(x * 3)[...], 1.0) == 27
 
 
 def test_a_second_call_compiles_nothing_and_keeps_no_array():

@@ -1,7 +1,7 @@
 """A while loop that differentiates in both modes, to any order, with no bound on its steps.
 
-The loop itself is `lax.while_loop`. Its derivative rule counts the steps, and hands the count to
-a primitive (`operation.py`) that replays the body (`repeat.py`) forwards for a tangent, or
+The loop itself is `lax.while_loop`. It counts its steps, and its derivative hands the count to a
+primitive (`operation.py`) that replays the body (`repeat.py`) forwards for a tangent, or
 backwards from a fixed stack of checkpoints (`schedule.py`) for a cotangent.
 """
 

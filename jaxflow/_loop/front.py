@@ -1,5 +1,6 @@
 """Traces a condition and a body, and runs them as one `lax.while_loop` with our derivative."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -7,13 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import jaxpr_as_fun
 
 from jaxflow._carry import require_structure, require_types
-from jaxflow._elementwise import nan_unless
-from jaxflow._loop.body import Arguments, Body, Some, is_inexact, pick, put
-from jaxflow._loop.repeat import Repeat
+from jaxflow._loop.body import Arguments, Body, Some, pick, put
+from jaxflow._loop.result import with_derivative
 from jaxflow._loop.schedule import MAX_STEPS, depth_for
 from jaxflow._tracing import AnyFunction, referable, varying_axes
 
@@ -24,7 +23,7 @@ Condition = Callable[[Arguments], jax.Array]
 
 # Effects that may happen again when a step is recomputed. JAX exports no types for them.
 _NAMED_AXIS = "NamedAxisEffect"
-_REPEATABLE = {_NAMED_AXIS, "DebugEffect", "InternalMutableArrayEffect"}
+_REPEATABLE = {_NAMED_AXIS, "DebugEffect"}
 
 
 def loop(
@@ -34,14 +33,14 @@ def loop(
     bound: int | None = None,
 ) -> Carry:
     """`lax.while_loop`, differentiable. `bound` promises a number of steps, to save memory."""
-    return _call(cond, body, init, bound, enforce=False)[0]
+    return _call(cond, body, init, bound, None)[0]
 
 
 def limited_loop(
     cond: Callable[[Carry], Any], body: Callable[[Carry], Carry], init: Carry, limit: int
 ) -> tuple[Carry, jax.Array]:
     """Takes at most `limit` steps, and also says whether the condition had turned false."""
-    return _call(cond, body, init, limit, enforce=True)
+    return _call(cond, body, init, limit, limit)
 
 
 class _Program(NamedTuple):
@@ -49,13 +48,16 @@ class _Program(NamedTuple):
 
     cond: Any
     body: Any
-    bound: int | None
-    enforce: bool
+    depth: int
+    limit: int | None
 
 
 def _call(
-    cond: AnyFunction, body: AnyFunction, init: Any, bound: int | None, enforce: bool
+    cond: AnyFunction, body: AnyFunction, init: Any, bound: int | None, limit: int | None
 ) -> tuple[Any, Any]:
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        with contextlib.suppress(jax.errors.TracerBoolConversionError):
+            return _in_python(cond, body, init, limit)
     cond, body = referable(cond), referable(body)
     leaves, structure = jax.tree.flatten(init)
     while True:  # Until the carry's types are those that the body gives it.
@@ -72,13 +74,17 @@ def _call(
             break
         leaves = widened
     require_types("while_loop", init, stepped.out_avals, promote=False)
-    if any(type(x).__name__ not in _REPEATABLE for x in stepped.effects | tested.effects):
-        run: AnyFunction = functools.partial(_run, differentiable=False)
-    else:
-        run = _compiled_run
-    program = _Program(_opened(tested), _opened(stepped), bound, enforce)
-    leaves, finished = run(program, tested.consts, stepped.consts, leaves)
+    program = _Program(_opened(tested), _opened(stepped), depth_for(bound), limit)
+    leaves, finished = _compiled_run(program, tested.consts, stepped.consts, leaves)
     return jax.tree.unflatten(structure, leaves), finished
+
+
+def _in_python(cond: AnyFunction, body: AnyFunction, carry: Any, limit: int | None) -> Any:
+    """For debugging: the body sees concrete values."""
+    steps = 0
+    while (more := cond(carry := jax.tree.map(jnp.asarray, carry))) and steps != limit:
+        carry, steps = body(carry), steps + 1
+    return carry, jnp.logical_not(more)
 
 
 def _trace_condition(cond: AnyFunction, init: Any) -> Any:
@@ -125,7 +131,6 @@ def _run(
     cond_constants: list[Any],
     body_constants: list[Any],
     leaves: list[Any],
-    differentiable: bool = True,
 ) -> tuple[list[Any], jax.Array | None]:
     size, split = len(leaves), len(leaves) + len(cond_constants)
     arguments = [*leaves, *cond_constants, *body_constants]
@@ -137,35 +142,33 @@ def _run(
     def step(arguments: Arguments) -> Some:
         return pick(jaxpr_as_fun(program.body)(*arguments[split:end], *arguments[:size]), carried)
 
-    body, goes_on = Body(step, carried), cond
-    if program.enforce:
-        body, arguments = _counting(body, cond, arguments)
+    def goes_on(arguments: Arguments) -> jax.Array:
+        more = cond(arguments)
+        return more if program.limit is None else more & (arguments[end] < program.limit)
 
-        def goes_on(arguments: Arguments) -> jax.Array:
-            return cond(arguments) & (arguments[end] < (program.bound or 0))
-
-    if differentiable:
-        named = (x for x in program.body.effects if type(x).__name__ == _NAMED_AXIS)
-        carry = _iterate(goes_on, body, frozenset(named), depth_for(program.bound), arguments)
-    else:
-        carry = _while_loop(goes_on, body, arguments)
-    final = put(arguments, carry)
-    return final[:size], ~cond(final) if program.enforce else None
+    body = Body(step, carried)
+    effects = program.cond.effects | program.body.effects
+    replayable = all(type(effect).__name__ in _REPEATABLE for effect in effects)
+    inputs = [jax.lax.stop_gradient(x) if replayable else x for x in arguments]
+    counting, inputs = _counting(body, cond, inputs)
+    carry = jax.lax.while_loop(
+        lambda carry: goes_on(put(inputs, carry)),
+        lambda carry: counting.step(put(inputs, carry)),
+        pick(inputs, counting.carried),
+    )
+    count = carry.pop(end)
+    finished = None if program.limit is None else ~cond(put(inputs, carry))
+    if replayable:
+        named = frozenset(x for x in program.body.effects if type(x).__name__ == _NAMED_AXIS)
+        carry |= with_derivative(carry, body, named, program.depth, count, arguments)
+    return put(arguments, carry)[:size], finished
 
 
 _compiled_run = jax.jit(_run, static_argnums=0)
 
 
-def _while_loop(cond: Condition, body: Body, arguments: Arguments) -> Some:
-    return jax.lax.while_loop(
-        lambda carry: cond(put(arguments, carry)),
-        lambda carry: body.step(put(arguments, carry)),
-        pick(arguments, body.carried),
-    )
-
-
 def _counting(body: Body, cond: Condition, arguments: Arguments) -> tuple[Body, list[jax.Array]]:
-    """Adds a last argument that counts the steps, up to `MAX_STEPS`."""
+    """Adds a last argument that counts the steps, up to `MAX_STEPS`. XLA drops it if unused."""
     place = len(arguments)
 
     def step(arguments: Arguments) -> Some:
@@ -174,29 +177,3 @@ def _counting(body: Body, cond: Condition, arguments: Arguments) -> tuple[Body, 
 
     zero = jnp.zeros_like(cond(arguments), jnp.int32)  # It varies between devices as cond does.
     return Body(step, (*body.carried, place)), [*arguments, zero]
-
-
-def _iterate(
-    cond: Condition, body: Body, effects: frozenset[Any], depth: int, arguments: Arguments
-) -> Some:
-    def rule(primals: tuple[Arguments], tangents: tuple[Arguments]) -> tuple[Some, Some]:
-        (arguments,) = primals
-        given = {
-            index: tangent
-            for index, tangent in enumerate(tangents[0])
-            if is_inexact(arguments[index]) and not isinstance(tangent, SymbolicZero)
-        }
-        perturbed = body.perturbed(arguments, given)
-        counting, counted = _counting(body.differentiated(perturbed), cond, arguments)
-        carry = _iterate(cond, counting, effects, depth, counted)
-        count = carry.pop(len(arguments))
-        pushed = {index: zero_from_primal(x, symbolic_zeros=True) for index, x in carry.items()}
-        if outputs := tuple(sorted(perturbed & carry.keys())):
-            exact = count < MAX_STEPS
-            results = Repeat(outputs, effects, body, depth).push(count * exact, arguments, given)
-            pushed |= {index: nan_unless(exact, x) for index, x in results.items()}
-        return carry, pushed
-
-    run = jax.custom_jvp(lambda arguments: _while_loop(cond, body, arguments))
-    run.defjvp(rule, symbolic_zeros=True)
-    return run(list(arguments))

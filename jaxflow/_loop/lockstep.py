@@ -42,7 +42,8 @@ def idling_arguments(
 
 def borrow_lanes(count: jax.Array, arguments: Arguments, batched: Collection[int]) -> Some:
     """The batched arguments, with the longest lane's values in the lanes that take no step."""
-    lender = jnp.arange(len(count)) == jnp.argmax(count)
+    lanes = jnp.zeros_like(count) + jnp.arange(count.shape[0], dtype=count.dtype)  # sharded alike
+    lender = lanes == jax.lax.argmax(count, 0, count.dtype)
     return {
         index: select(count > 0, value, _only(lender, value, lambda x: x.sum(0, x.dtype)))
         for index, value in pick(arguments, batched).items()

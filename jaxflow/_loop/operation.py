@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxflow._loop.body import Arguments, Some, pick, put
+from jaxflow._tracing import keeping_64_bits
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Vmap:
 
     def axes(self, arguments: Arguments, batched: Collection[int]) -> list[int | None]:
         return [0 if index in batched else None for index in range(len(arguments))]
+
+    def without_own(self, effects: frozenset[Any]) -> frozenset[Any]:
+        return frozenset(effect for effect in effects if effect.name != self.name)
 
     def spread(self, arguments: Arguments, indices: Iterable[int]) -> list[jax.Array]:
         """The arguments, with a lane axis added to those at `indices`."""
@@ -67,10 +73,16 @@ class Operation(abc.ABC):
         """The results for every lane. `count` has a lane axis if `-1` is in `batched`."""
         arguments = vmap.spread(arguments, set(self.outputs) - batched)
         lanes = frozenset((*batched, *self.outputs))
-        return _Mapped(self.outputs, self.effects, self, vmap, lanes)(count, arguments)
+        return _Mapped(self.outputs, vmap.without_own(self.effects), self, vmap, lanes)(
+            count, arguments
+        )
+
+    def differentiated(self, wrt: set[int]) -> "Operation":
+        """What computes the results beside their tangents."""
+        return self
 
     def push(self, count: jax.Array, arguments: Arguments, tangents: Some) -> Some:
-        """The tangents of the results, given some arguments'."""
+        """The tangents of the results, given some arguments'. Zeros may be left out."""
         blank = {i: jnp.zeros_like(arguments[i]) for i in self.outputs if i not in tangents}
         tangents = {**tangents, **blank}
         places = {index: len(arguments) + number for number, index in enumerate(tangents)}
@@ -120,7 +132,7 @@ class _Tangent(Operation):
 
     def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
         own = {index for index in batched if index < len(arguments) - len(self.places)}
-        if not own:  # Only the tangents differ, as in jacfwd.
+        if batched and not own:  # Only the tangents differ, as in jacfwd.
             return super().batch(vmap, count, arguments, batched)
         own |= {index for index, place in self.places.items() if place in batched}
         alike = own | {place for index, place in self.places.items() if index in own}
@@ -158,6 +170,16 @@ class _Mapped(Operation):
         return {i: x if i in self.batched else x.sum(0, x.dtype) for i, x in pulled.items()}
 
 
+def _keeping_64_bits(rule: Callable[..., T]) -> Callable[..., T]:
+    @functools.wraps(rule)
+    def guarded(*arguments: Any, operation: Operation) -> T:
+        with keeping_64_bits(jax.tree.leaves(arguments, is_leaf=ad.is_undefined_primal)):
+            return rule(*arguments, operation=operation)
+
+    return guarded
+
+
+@_keeping_64_bits
 def _evaluate(count: jax.Array, *arguments: jax.Array, operation: Operation) -> list[jax.Array]:
     results = operation.run(count, None, arguments)
     return [results[index] for index in operation.outputs]
@@ -167,6 +189,7 @@ def _types(count: Any, *arguments: Any, operation: Operation) -> Any:
     return [arguments[index] for index in operation.outputs], operation.effects
 
 
+@_keeping_64_bits
 def _jvp(primals: Arguments, tangents: Sequence[Any], *, operation: Operation) -> Any:
     count, *arguments = primals
     given = {
@@ -174,10 +197,13 @@ def _jvp(primals: Arguments, tangents: Sequence[Any], *, operation: Operation) -
         for index, tangent in enumerate(tangents[1:])
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
-    results, pushed = operation(count, arguments), operation.push(count, arguments, given)
-    return list(results.values()), list(pushed.values())
+    results = operation.differentiated(set(given))(count, arguments)
+    pushed = operation.push(count, arguments, given)
+    zeros = {index: ad.Zero(jax.typeof(x).to_tangent_aval()) for index, x in results.items()}
+    return list(results.values()), list((zeros | pushed).values())
 
 
+@_keeping_64_bits
 def _transpose(cotangents: Any, count: jax.Array, *operands: Any, operation: Operation) -> Any:
     # The pullback of a linear function is the same at every point, so zeros will do.
     wrt = {index for index, x in enumerate(operands) if ad.is_undefined_primal(x)}
@@ -191,6 +217,7 @@ def _transpose(cotangents: Any, count: jax.Array, *operands: Any, operation: Ope
     return [None, *(pulled.get(index) for index in range(len(operands)))]
 
 
+@_keeping_64_bits
 def _batch(axis: Any, operands: Arguments, dims: Sequence[Any], *, operation: Operation) -> Any:
     batched = {index for index, dim in enumerate(dims, -1) if dim is not None}
     count, *arguments = (

@@ -59,7 +59,7 @@ class Repeat(Operation):
             arguments = vmap.spread(arguments, lanes - batched)
         in_axes = vmap.axes(arguments, lanes)
         step = vmap(body.step, (in_axes,), {index: in_axes[index] for index in body.carried})
-        effects = frozenset(effect for effect in self.effects if effect.name != vmap.name)
+        effects = vmap.without_own(self.effects)
         together = Body(lambda arguments: step(list(arguments)), body.carried)
         return Repeat(self.outputs, effects, together, self.depth)(count, arguments)
 

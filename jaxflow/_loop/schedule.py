@@ -37,8 +37,8 @@ def _stride(depth: int, checkpoints: jax.Array, length: jax.Array) -> jax.Array:
     """How far into `length` steps the next checkpoint belongs."""
     table = jnp.asarray(_reach(depth))
     reach, one_fewer = _row(table, checkpoints), _row(table, checkpoints - 1)
-    short = reach < length
-    return jnp.minimum((reach * short).max(), length - (one_fewer * short).max())
+    before, after = (jnp.where(reach < length, row, 0).max() for row in (reach, one_fewer))
+    return jnp.minimum(before, length - after)
 
 
 def in_reverse(
@@ -64,13 +64,13 @@ def in_reverse(
 
         def forwards(number: jax.Array, state: Any) -> Any:
             carry = advance(state[0])
-            return carry, _set_row(state[1], top + 1 + number * fits, carry)
+            return carry, _set_row(state[1], top + 1 + jnp.where(fits, number, 0), carry)
 
         def backwards(number: jax.Array, cotangent: Any) -> Any:
             return retreat(_row(stack, top + stride - number), cotangent)
 
         _, stack = jax.lax.fori_loop(zero, stride, forwards, (_row(stack, top), stack))
-        cotangent = jax.lax.fori_loop(zero, length * fits, backwards, cotangent)
+        cotangent = jax.lax.fori_loop(zero, jnp.where(fits, length, 0), backwards, cotangent)
         positions = _set_row(positions, top + 1, position + stride)
         end, top = jnp.where(fits, position, end), jnp.where(fits, top - 1, top + 1)
         return end, top, positions, stack, cotangent

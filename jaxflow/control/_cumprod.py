@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
+from jaxflow._tracing import keeping_64_bits
 from jaxflow.control._recurrence import Recurrence, Steps
 from jaxflow.data._arguments import flag, whole_number
 from jaxflow.data._arrays import narrowed
@@ -28,7 +29,8 @@ def cumprod(
     >>> jax.grad(lambda x: jf.control.cumprod(x).sum())(x).tolist()
     [4.0, 2.0, 6.0]
     """
-    x = narrowed("cumprod: x", x)
+    has_tracers = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+    x = narrowed("cumprod: x", jnp.asarray(x) if has_tracers else x)
     if not jnp.issubdtype(x.dtype, jnp.number):
         raise TypeError(f"cumprod: x has dtype {x.dtype}. Pass numbers, as from x.astype(int).")
     if x.ndim == 0:
@@ -47,61 +49,50 @@ def cumprod(
 def _cumprod(x: jax.Array, axis: int, exclusive: bool, reverse: bool) -> jax.Array:
     narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
     factors = x.astype(jnp.float32) if narrow else x
-    return _products(factors, axis, exclusive, reverse).astype(x.dtype)
+    products = _scan_p.bind(factors, axis=axis, inclusive=not exclusive, reverse=reverse)
+    return products.astype(x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _products(factors: jax.Array, axis: int, exclusive: bool, reverse: bool) -> jax.Array:
-    @jax.custom_batching.custom_vmap
-    def products(factors: jax.Array) -> jax.Array:
-        return Recurrence(Steps(factors), axis, reverse).solve(inclusive=not exclusive)
-
-    products.def_vmap(lambda _, __, lanes: (_products(lanes, axis + 1, exclusive, reverse), True))
-    return products(factors)
+# A primitive, because vmap must add an axis, and JAX cannot transpose the checks. With factors
+# alone it gives products. With terms too it gives exclusive sums, which are linear in the terms
+# and their own transpose but for the direction.
 
 
-@_products.defjvp
-def _products_jvp(axis: int, exclusive: bool, reverse: bool, primals: Any, tangents: Any) -> Any:
-    # The product rule, step by step: no division, so zeros are no special case.
-    (factors,), earlier = primals, _products(primals[0], axis, True, reverse)
-    terms = earlier * tangents[0]
-    sums = _sums_p.bind(factors, terms, axis=axis, reverse=reverse)
-    return (earlier, sums) if exclusive else (earlier * factors, sums * factors + terms)
+def _scan(*steps: jax.Array, axis: int, inclusive: bool, reverse: bool) -> jax.Array:
+    with keeping_64_bits(steps):
+        return Recurrence(Steps(*steps), axis, reverse).solve(inclusive)
 
 
-def _sums(factors: jax.Array, terms: jax.Array, *, axis: int, reverse: bool) -> jax.Array:
-    """Linear in the terms, and its own transpose but for the direction."""
-    return Recurrence(Steps(factors, terms), axis, reverse).solve(inclusive=False)
-
-
-def _sums_jvp(primals: Any, tangents: Any, **options: Any) -> Any:
-    sums = _sums_p.bind(*primals, **options)
-    terms = ad.instantiate_zeros(tangents[1])
+def _jvp(primals: Any, tangents: Any, *, inclusive: bool, **options: Any) -> Any:
+    """The product rule, step by step: there is no division, so zeros are no special case."""
+    factors, earlier = primals[0], _scan_p.bind(*primals, inclusive=False, **options)
+    parts = [x for x in tangents[1:] if not isinstance(x, ad.Zero)]
     if not isinstance(tangents[0], ad.Zero):
-        from_factors = sums * tangents[0]
-        terms = from_factors if isinstance(tangents[1], ad.Zero) else terms + from_factors
-    return sums, _sums_p.bind(primals[0], terms, **options)
+        parts.append(earlier * tangents[0])
+    terms = functools.reduce(jnp.add, parts)
+    sums = _scan_p.bind(factors, terms, inclusive=False, **options)
+    return (earlier * factors, sums * factors + terms) if inclusive else (earlier, sums)
 
 
-def _sums_transpose(cotangent: Any, factors: Any, _: Any, *, axis: int, reverse: bool) -> Any:
+def _transpose(cotangent: Any, factors: Any, _: Any, *, reverse: bool, **options: Any) -> Any:
     cotangent = ad.instantiate_zeros(cotangent)
-    return None, _sums_p.bind(factors, cotangent, axis=axis, reverse=not reverse)
+    return None, _scan_p.bind(factors, cotangent, reverse=not reverse, **options)
 
 
-def _sums_batch(lanes: Any, operands: Any, dims: Any, *, axis: int, reverse: bool) -> Any:
+def _batch(lanes: Any, operands: Any, dims: Any, *, axis: int, **options: Any) -> Any:
     if all(dim is None for dim in dims):
-        return _sums_p.bind(*operands, axis=axis, reverse=reverse), None
+        return _scan_p.bind(*operands, axis=axis, **options), None
     stacked = (
         batching.bdim_at_front(x, dim, lanes.size, lanes.explicit_mesh_axis)
         for x, dim in zip(operands, dims, strict=True)
     )
-    return _sums_p.bind(*stacked, axis=axis + 1, reverse=reverse), 0
+    return _scan_p.bind(*stacked, axis=axis + 1, **options), 0
 
 
-_sums_p = Primitive("weighted_sums")
-_sums_p.def_impl(jax.jit(_sums, static_argnames=("axis", "reverse")))
-_sums_p.def_abstract_eval(lambda factors, terms, **_: terms)
-mlir.register_lowering(_sums_p, mlir.lower_fun(_sums, multiple_results=False))
-ad.primitive_jvps[_sums_p] = _sums_jvp
-ad.primitive_transposes[_sums_p] = _sums_transpose
-batching.fancy_primitive_batchers[_sums_p] = _sums_batch
+_scan_p = Primitive("linear_recurrence")
+_scan_p.def_impl(jax.jit(_scan, static_argnames=("axis", "inclusive", "reverse")))
+_scan_p.def_abstract_eval(lambda *steps, **_: steps[-1])
+mlir.register_lowering(_scan_p, mlir.lower_fun(_scan, multiple_results=False))
+ad.primitive_jvps[_scan_p] = _jvp
+ad.primitive_transposes[_scan_p] = _transpose
+batching.fancy_primitive_batchers[_scan_p] = _batch

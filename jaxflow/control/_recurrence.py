@@ -163,7 +163,7 @@ class Recurrence:
         values: jax.Array, members: list[Steps], place: jax.Array, inclusive: bool
     ) -> jax.Array:
         for number, step in enumerate(members if inclusive else members[:-1]):
-            values = jnp.where(place + inclusive > number, step.apply(values), values)
+            values = jnp.where(place + int(inclusive) > number, step.apply(values), values)
         return values
 
     # Checking and repairing
