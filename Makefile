@@ -22,7 +22,7 @@ bench: $(VENV)/.has-test
 # Apart, because TensorFlow and datarax need different protobuf versions. datarax needs
 # Python 3.12 or later; a peer that does not install is skipped by the benchmark.
 peers:
-	-$(PYTHON) -m venv .venv-tensorflow && .venv-tensorflow/bin/pip install -q -e . tensorflow-cpu grain 'numpy<2.6'
+	-$(PYTHON) -m venv .venv-tensorflow && .venv-tensorflow/bin/pip install -q -e '.[graphdef]' pytest hypothesis tensorflow-cpu grain 'numpy<2.6'
 	-$(PYTHON) -m venv .venv-datarax && .venv-datarax/bin/pip install -q -e . 'datarax>=0.1.17'
 
 $(VENV)/.has-%: pyproject.toml

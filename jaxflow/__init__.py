@@ -3,6 +3,7 @@
 from jaxflow import control, data
 from jaxflow.errors import (
     CheckpointError,
+    GraphError,
     HandleError,
     Interrupted,
     OutOfRangeError,
@@ -11,6 +12,7 @@ from jaxflow.errors import (
 
 __all__ = [
     "CheckpointError",
+    "GraphError",
     "HandleError",
     "Interrupted",
     "OutOfRangeError",

@@ -15,6 +15,10 @@ class StaleIncarnationError(ValueError):
     """An incarnation id is not that of the `MultiDeviceIterator` state it came with."""
 
 
+class GraphError(ValueError):
+    """A dataflow graph is malformed, unreadable, or needs something that is not supported."""
+
+
 class CheckpointError(OSError):
     """A checkpoint could not be written or read."""
 

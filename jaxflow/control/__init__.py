@@ -5,5 +5,7 @@ from jaxflow.control._fold import fold
 from jaxflow.control._job import Result
 from jaxflow.control._run import run
 from jaxflow.control._while_loop import while_loop
+from jaxflow.control.graph.builder import Graph
+from jaxflow.control.graph.tensorflow.importing import import_graph_def
 
-__all__ = ["Result", "cumprod", "fold", "run", "while_loop"]
+__all__ = ["Graph", "Result", "cumprod", "fold", "import_graph_def", "run", "while_loop"]

@@ -1,0 +1,1 @@
+"""Dataflow graphs with TensorFlow's loop and branch nodes, lowered to JAX's control flow."""

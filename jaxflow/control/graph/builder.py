@@ -1,0 +1,154 @@
+"""`Graph`: builds a dataflow graph node by node."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxflow.control.graph.drawing import draw
+from jaxflow.control.graph.lowered import Lowered, feeder
+from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed
+from jaxflow.data._arguments import flag
+from jaxflow.data._arrays import narrowed
+from jaxflow.errors import GraphError
+
+
+class Graph:
+    """A dataflow graph with TensorFlow's loop and branch nodes, which lowers to a JAX function.
+
+    A loop variable flows from `enter` through `merge` to a `switch`. Its true side leads through
+    the body and `next_iteration` back to the Merge, and its false side to `exit`.
+
+    >>> g = jf.control.Graph()
+    >>> n = g.placeholder("n", jnp.int32)
+    >>> i = g.merge(g.enter(g.constant(0), "loop"))
+    >>> more = g.loop_cond(g.apply(jnp.less, i, g.enter(n, "loop", is_constant=True)))
+    >>> last, live = g.switch(i, more)
+    >>> _ = g.next_iteration(g.apply(lambda v: v + 1, live), to=i)
+    >>> int(g.lower([n], [g.exit(last)])(5)[0])
+    5
+    """
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, Operation] = {}
+
+    @property
+    def operations(self) -> list[Operation]:
+        return list(self._nodes.values())
+
+    def placeholder(
+        self, name: str, dtype: Any = None, shape: Sequence[int | None] | None = None
+    ) -> Value:
+        """An input. Without a dtype it takes any pytree; `None` in a shape matches any size."""
+        feed = feeder(name, dtype, shape)
+        return self._add(Kind.PLACEHOLDER, name, [], function=feed).output()
+
+    def constant(self, value: Any, *, name: str | None = None) -> Value:
+        """An array, a number or a pytree of them. A loop can use it once it has entered."""
+        with jax.ensure_compile_time_eval():
+            arrays = jax.tree.map(lambda leaf: narrowed("constant: the value", leaf), value)
+        return self._add(Kind.APPLY, name, [], function=lambda: [arrays], label="Const").output()
+
+    def apply(self, function: Callable[..., Any], *inputs: Value, name: str | None = None) -> Value:
+        """What a pure JAX function returns for the inputs, which may be any pytree."""
+        if not callable(function):
+            raise TypeError(f"apply: function is {function!r:.60}. Pass the function first.")
+        label = getattr(function, "__name__", type(function).__name__).strip("<>")
+        return self._add(
+            Kind.APPLY, name, inputs, function=lambda *values: [function(*values)], label=label
+        ).output()
+
+    def enter(
+        self, value: Value, frame_name: str, is_constant: bool = False, *, name: str | None = None
+    ) -> Value:
+        """Brings a value into a loop: to start a variable or, if constant, for every iteration."""
+        if not isinstance(frame_name, str):
+            raise TypeError(f"enter: frame_name is {frame_name!r:.60}. Pass the loop's name.")
+        is_constant = flag("enter", "is_constant", is_constant)
+        node = self._add(Kind.ENTER, name, [value], frame_name=frame_name, is_constant=is_constant)
+        return node.output()
+
+    def merge(self, *inputs: Value, name: str | None = None) -> Value:
+        """Whichever input is live. A loop's Merge takes its Enter, and `next_iteration` later."""
+        if not inputs:
+            raise TypeError("merge: got no inputs. Pass an Enter, or one value for each branch.")
+        return self._add(Kind.MERGE, name, inputs).output()
+
+    def loop_cond(self, predicate: Value, *, name: str | None = None) -> Value:
+        """Marks the boolean scalar that says whether its loop goes on."""
+        return self._add(Kind.LOOP_COND, name, [predicate]).output()
+
+    def switch(
+        self, value: Value, predicate: Value, *, name: str | None = None
+    ) -> tuple[Value, Value]:
+        """The value twice: first live if the predicate is false, and then live if it is true."""
+        node = self._add(Kind.SWITCH, name, [value, predicate])
+        return node.output(0), node.output(1)
+
+    def next_iteration(self, value: Value, to: Value, *, name: str | None = None) -> Value:
+        """Makes `value` what the Merge `to` forwards in the next iteration."""
+        (merge,) = (x.operation for x in self._own("next_iteration", [to]))
+        if merge.kind is not Kind.MERGE or merge.back_edges():
+            raise malformed(merge, "next_iteration must lead to a Merge that has no back edge yet.")
+        merge.inputs.append(self._add(Kind.NEXT_ITERATION, name, [value]).output())
+        return merge.inputs[-1]
+
+    def exit(self, value: Value, *, name: str | None = None) -> Value:
+        """Takes the false side of a loop's Switch out of the loop."""
+        return self._add(Kind.EXIT, name, [value]).output()
+
+    def lower(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Lowered:
+        """A pure function from the placeholders in `inputs` to a tuple of `outputs`.
+
+        Each frame becomes one `while_loop`, and Switches and Merges elsewhere become `lax.cond`.
+        Only what the outputs need is lowered. A malformed graph raises `GraphError` here or, if
+        the fault is in a shape or dtype, when the function is first called.
+        """
+        placeholders = [value.operation for value in self._own("lower", inputs)]
+        for number, node in enumerate(placeholders):
+            if node.kind is not Kind.PLACEHOLDER or node in placeholders[:number]:
+                raise malformed(node, "the inputs must be placeholders, each listed once.")
+        return Lowered(self, placeholders, self._own("lower", outputs))
+
+    def __repr__(self) -> str:
+        frames = {node.frame_name for node in self._nodes.values() if node.kind is Kind.ENTER}
+        return f"<Graph: {len(self._nodes):,} nodes, frames {sorted(frames)!s:.200}>"
+
+    def _repr_svg_(self) -> str | None:
+        return draw(self.operations)
+
+    def _add(
+        self, kind: Kind, name: str | None, inputs: Sequence[Value], **fields: Any
+    ) -> Operation:
+        rank = len(self._nodes)
+        if name is None:
+            name = f"{fields.get('label', kind.value)}_{rank}"
+            while name in self._nodes:
+                name += "_"
+        elif not isinstance(name, str):
+            raise TypeError(f"{kind.value}: name is {name!r:.60}. Pass a string.")
+        elif name in self._nodes:
+            raise GraphError(f"The graph already has {self._nodes[name]}. Choose another name.")
+        node = Operation(name, kind, self._own(kind.value, inputs), rank=rank, **fields)
+        self._nodes[name] = node
+        return node
+
+    def _own(self, verb: str, values: Sequence[Value]) -> list[Value]:
+        if isinstance(values, Value):
+            raise TypeError(f"{verb}: got {values} alone. Pass a list of values.")
+        for value in values:
+            if not isinstance(value, Value):
+                raise TypeError(
+                    f"{verb}: got {value!r:.60} where a value of the graph belongs. Make one with "
+                    "constant, and unpack the pair that switch returns."
+                )
+            if self._nodes.get(value.operation.name) is not value.operation:
+                raise malformed(value.operation, "it belongs to another graph.")
+        return list(values)
+
+
+def graph_of(nodes: Sequence[Operation]) -> Graph:
+    """A graph of nodes that were wired by hand, and have unique names."""
+    graph = Graph()
+    graph._nodes = {node.name: node for node in nodes}
+    return graph

@@ -1,0 +1,198 @@
+"""Ops that measure, make, join, split and rearrange arrays."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.control.graph.nodes import plain
+from jaxflow.control.graph.tensorflow.table import integer, integers, op, static
+
+
+@op("Const", raw=True)
+def _const(*, value: Any) -> Any:
+    return value
+
+
+@op("NoOp", raw=True)
+def _nothing() -> Any:
+    return np.True_
+
+
+@op("IdentityN", raw=True)
+def _identities(*values: Any) -> Any:
+    return list(values)
+
+
+@op("EnsureShape", "PlaceholderWithDefault", raw=True)
+def _ensure_shape(x: Any, *, shape: Any = None) -> Any:
+    actual = plain(x).shape
+    if shape is not None and (
+        len(shape) != len(actual)
+        or any(size not in (None, own) for size, own in zip(shape, actual, strict=True))
+    ):
+        raise ValueError(f"The value has shape {actual}, but the graph requires {shape}.")
+    return x
+
+
+def _sizes(sizes: Any, dtype: Any) -> Any:
+    return np.array(sizes, dtype)  # NumPy raises if they do not fit.
+
+
+@op("Shape", raw=True)
+def _shape(x: Any, *, out_type: Any = np.int32) -> Any:
+    return _sizes(plain(x).shape, out_type)
+
+
+@op("ShapeN", raw=True)
+def _shapes(*arrays: Any, out_type: Any = np.int32) -> Any:
+    return [_shape(x, out_type=out_type) for x in arrays]
+
+
+@op("Size", raw=True)
+def _size(x: Any, *, out_type: Any = np.int32) -> Any:
+    return _sizes(plain(x).size, out_type)
+
+
+@op("Rank", raw=True)
+def _rank(x: Any) -> Any:
+    return _sizes(plain(x).ndim, np.int32)
+
+
+@op("BroadcastArgs")
+def _broadcast_args(first: Any, second: Any) -> Any:
+    return _sizes(
+        np.broadcast_shapes(*(integers(x, "shape") for x in (first, second))), first.dtype
+    )
+
+
+class _Difference(NamedTuple):
+    out: Any
+    idx: Any
+
+
+@op("ListDiff")
+def _list_diff(x: Any, y: Any, *, out_idx: Any = np.int32) -> _Difference:
+    (kept,) = np.nonzero(~np.isin(static(x, "length"), static(y, "length")))
+    return _Difference(x[kept], kept.astype(out_idx))
+
+
+@op("InvertPermutation")
+def _invert_permutation(x: Any) -> Any:
+    return jnp.argsort(x).astype(x.dtype)
+
+
+@op("Fill")
+def _fill(shape: Any, value: Any) -> Any:
+    return jnp.full(integers(shape, "shape"), value, value.dtype)
+
+
+@op("Range")
+def _range(start: Any, limit: Any, delta: Any) -> Any:
+    first, last, step = (static(x, "length") for x in (start, limit, delta))
+    if not step or (last - first) * step < 0:
+        raise ValueError(f"Range cannot go from {first} to {last} in steps of {step}.")
+    if start.dtype.kind in "iu":
+        count = len(range(first, last, step))
+    else:  # in the op's own precision, as TensorFlow counts
+        count = math.ceil(abs((limit - start) / delta))
+    return start + jnp.arange(count, dtype=start.dtype) * delta
+
+
+@op("LinSpace")
+def _lin_space(start: Any, stop: Any, count: Any) -> Any:
+    return jnp.linspace(start, stop, integer(count, "length"), dtype=start.dtype)
+
+
+@op("OneHot")
+def _one_hot(indices: Any, depth: Any, on: Any, off: Any, *, axis: int = -1) -> Any:
+    signed = jnp.asarray(indices, np.promote_types(indices.dtype, np.int32))
+    hot = signed[..., None] == jnp.arange(integer(depth, "depth"), dtype=signed.dtype)
+    return jnp.where(jnp.moveaxis(hot, -1, axis), on, off)
+
+
+@op("Reshape")
+def _reshape(x: Any, shape: Any) -> Any:
+    return jnp.reshape(x, integers(shape, "shape"))
+
+
+@op("BroadcastTo")
+def _broadcast_to(x: Any, shape: Any) -> Any:
+    return jnp.broadcast_to(x, integers(shape, "shape"))
+
+
+@op("ExpandDims")
+def _expand_dims(x: Any, axis: Any) -> Any:
+    return jnp.expand_dims(x, integer(axis, "axis"))
+
+
+@op("Squeeze")
+def _squeeze(x: Any, *, squeeze_dims: Any = ()) -> Any:
+    return jnp.squeeze(x, tuple(squeeze_dims) or None)
+
+
+@op("Transpose")
+def _transpose(x: Any, permutation: Any) -> Any:
+    return jnp.transpose(x, integers(permutation, "permutation"))
+
+
+@op("ConjugateTranspose")
+def _conjugate_transpose(x: Any, permutation: Any) -> Any:
+    return _transpose(x, permutation).conj()
+
+
+@op("Tile")
+def _tile(x: Any, multiples: Any) -> Any:
+    return jnp.tile(x, integers(multiples, "multiples"))
+
+
+@op("ConcatV2")
+def _concat(*arguments: Any) -> Any:
+    return jnp.concatenate(arguments[:-1], integer(arguments[-1], "axis"))
+
+
+@op("Concat")
+def _concat_axis_first(axis: Any, *arrays: Any) -> Any:
+    return _concat(*arrays, axis)
+
+
+@op("Unpack", idle=["num"])
+def _unpack(x: Any, *, axis: int = 0) -> Any:
+    return list(jnp.unstack(x, axis=axis))
+
+
+@op("Split")
+def _split(axis: Any, x: Any, *, num_split: int) -> Any:
+    return list(jnp.split(x, num_split, integer(axis, "axis")))
+
+
+@op("SplitV", idle=["num_split"])
+def _split_sizes(x: Any, sizes: Any, axis: Any) -> Any:
+    axis, sizes = integer(axis, "axis"), integers(sizes, "sizes")
+    sizes = [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    if sum(sizes) != x.shape[axis]:
+        raise ValueError(f"SplitV cannot cut {x.shape[axis]} entries into {sizes}.")
+    return list(jnp.split(x, np.cumsum(sizes[:-1], dtype=int).tolist(), axis))
+
+
+@op("Pad", "PadV2")
+def _pad(x: Any, widths: Any, value: Any = 0) -> Any:
+    return jnp.pad(x, static(widths, "padding"), constant_values=value) if x.ndim else x
+
+
+@op("MirrorPad", only={"mode": ["REFLECT", "SYMMETRIC"]})
+def _mirror_pad(x: Any, widths: Any, *, mode: str) -> Any:
+    return jnp.pad(x, static(widths, "padding"), mode.lower())
+
+
+@op("ReverseV2")
+def _reverse(x: Any, axes: Any) -> Any:
+    return jnp.flip(x, integers(axes, "axis"))
+
+
+@op("MatrixBandPart")
+def _band_part(x: Any, lower: Any, upper: Any) -> Any:
+    below = jnp.arange(x.shape[-2])[:, None] - jnp.arange(x.shape[-1])
+    kept = ((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper))
+    return jnp.where(kept, x, jnp.zeros_like(x))

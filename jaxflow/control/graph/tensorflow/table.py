@@ -1,0 +1,134 @@
+"""The table of ops, and how one is called.
+
+An op is a function of its inputs, with a keyword parameter for each attribute that it honours.
+Values known at trace time, such as shapes, travel as NumPy arrays.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow._tracing import AnyFunction
+from jaxflow.control.graph.lowered import NotStatic
+from jaxflow.control.graph.nodes import Noted, plain
+from jaxflow.errors import GraphError
+
+F = TypeVar("F", bound=AnyFunction)
+
+_MAX_FOLDED = 4096  # entries; a larger result is left to compiled code
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    function: AnyFunction
+    only: Mapping[str, Collection[Any]] = dataclasses.field(default_factory=dict)
+    """Attributes that are supported with some values only, and those values."""
+    idle: Collection[str] = ()
+    """Attributes that have no effect on the result."""
+    raw: bool = False
+    """Whether it takes values as they are, and sees to its own folding."""
+    custom: bool = False
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        try:
+            return dict(inspect.signature(self.function).parameters)
+        except ValueError:  # a built-in
+            return {}
+
+    def takes(self, attribute: str) -> bool:
+        parameters = self.parameters
+        return attribute in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+    def __call__(self, attributes: Mapping[str, Any], *inputs: Any) -> "Outputs":
+        if self.raw:
+            return Outputs(self.function(*inputs, **attributes))
+        function = functools.partial(self.function, *map(plain, inputs), **attributes)
+        if not all(map(is_static, inputs)):
+            return Outputs(function())
+        sizes = [leaf.size for leaf in jax.tree.leaves(jax.eval_shape(function))]
+        if max(sizes, default=0) > _MAX_FOLDED:
+            return Outputs(function())
+        with jax.ensure_compile_time_eval():
+            return Outputs(jax.tree.map(_on_host, function()))
+
+
+def _on_host(value: Any) -> Any:
+    # A custom op may close over traced values.
+    return value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    """An op's result. A graph numbers its outputs; a function names them, and numbers a list."""
+
+    result: Any
+
+    def __getitem__(self, index: int | tuple[str, int]) -> Any:
+        result = self.result
+        several = isinstance(result, list | tuple) and not isinstance(result, Noted)
+        if isinstance(index, tuple):
+            if several and index[0] in getattr(result, "_fields", ()):
+                return getattr(result, index[0])
+            if several and isinstance(result, tuple):
+                raise GraphError(
+                    f"A function reads an op's output {index[0]!r} by name. Have the custom op "
+                    "return a NamedTuple with that field, or a list if that output is one."
+                )
+            index = index[1]
+        outputs = result if several else [result]
+        if index >= len(outputs):
+            raise GraphError(f"Output {index} is read from a node that has {len(outputs)}.")
+        return outputs[index]
+
+
+OPS: dict[str, Op] = {}
+
+
+def op(*names: str, **options: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPS.update(dict.fromkeys(names, Op(function, **options)))
+        return function
+
+    return register
+
+
+def simple(**functions: AnyFunction) -> None:
+    """Ops with no attributes."""
+    for name, function in functions.items():
+        OPS[name] = Op(functools.partial(_positional, function))
+
+
+def _positional(function: AnyFunction, /, *inputs: Any) -> Any:
+    return function(*map(jnp.asarray, inputs))
+
+
+def is_static(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic)
+
+
+def static(value: Any, role: str) -> Any:
+    """A value that decides a shape, as Python numbers."""
+    if not is_static(value):
+        raise NotStatic(
+            f"its {role} depends on the values of inputs or of a loop, but JAX needs shapes at "
+            "trace time. Take it from an input's shape, or pass that input as a Python or NumPy "
+            "integer from outside jit."
+        )
+    return value.tolist()
+
+
+def integers(value: Any, role: str) -> list[int]:
+    """Like `static`, for a scalar or a vector."""
+    return np.ravel(static(value, role)).astype(np.int64).tolist()
+
+
+def integer(value: Any, role: str) -> int:
+    (number,) = integers(value, role)
+    return number

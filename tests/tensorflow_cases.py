@@ -1,0 +1,258 @@
+"""Small graphs for every op, run by real TensorFlow. Running this file records them."""
+
+import inspect
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+v1, raw = tf.compat.v1, tf.raw_ops
+
+ANY_FLOAT = """Abs Asinh Atan Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Inv IsFinite IsInf IsNan
+    Neg OnesLike Reciprocal Relu Relu6 Rint Round Selu Sigmoid Sign Sin Sinh Softmax LogSoftmax
+    Softplus Softsign Square StopGradient Snapshot Tan Tanh ZerosLike L2Loss Acos Acosh Asin Atanh
+    Digamma Erfinv Lgamma Log Log1p Rsqrt Sqrt"""
+ANY_INTEGER = "Abs Invert Neg Relu Relu6 Round Sign Square ZerosLike"
+ANY_COMPLEX = "Angle ComplexAbs Conj Imag Real Exp"
+TWO_NUMBERS = """Add AddV2 Sub Mul Div FloorDiv FloorMod Mod TruncateDiv TruncateMod Maximum Minimum
+    SquaredDifference Less LessEqual Greater GreaterEqual Equal NotEqual"""
+TWO_FLOATS = "Atan2 DivNoNan MulNoNan Pow RealDiv Xdivy Xlog1py Xlogy"
+TWO_INTEGERS = "BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift"
+REDUCTIONS = "Sum Mean Prod Max Min"
+
+
+def each(names, *extra, **attributes):
+    """Applies raw ops, whose inputs can only be passed by name."""
+
+    def call(name, inputs):
+        function = getattr(raw, name)
+        parameters = inspect.signature(function).parameters
+        return function(**dict(zip(parameters, (*inputs, *extra), strict=False)), **attributes)
+
+    return lambda *inputs: [call(name, inputs) for name in names.split()]
+
+
+def slices(x):
+    return [
+        *(x[1], x[-1, 1:], x[..., ::-1], x[:, None, -2], x[None, ..., None, 1:3], x[::2, ::-2, 9:]),
+        *(x[2:0:-1, -9:9], x[1, 2, 3], x[..., 0], x[-9::-1], tf.slice(x, [1, 0, 2], [2, -1, 1])),
+    ]
+
+
+def traced_slices(x, i):
+    return [
+        *(x[i], x[:, -i], x[i, 1:3], x[i : i + 2, ..., None], x[..., i - 1 : i + 2 : 2]),
+        *(x[i, i + 1, ::-1], tf.slice(x, [0, i, 1], [-1, 2, 2])),
+    ]
+
+
+def gathers(x, i):
+    return [
+        *(tf.gather(x, i), tf.gather(x, i[0, 0], axis=-1), raw.Gather(params=x, indices=i[0])),
+        *(raw.GatherV2(params=x, indices=i, axis=n, batch_dims=1) for n in (1, 2)),
+        raw.GatherV2(params=x, indices=i, axis=1, batch_dims=-1),
+        *(tf.gather_nd(x, i), tf.gather_nd(x, i[..., None]), tf.gather_nd(x, i[:, :0])),
+        tf.scatter_nd(i, x[:, 0], [3, 4, 5]),
+        tf.tensor_scatter_nd_update(x, i[:1], x[:1, 0] * 2),
+        *(tf.tensor_scatter_nd_add(x, i, x[:, 0]), tf.tensor_scatter_nd_sub(x, i, x[:, 0])),
+        tf.math.unsorted_segment_sum(x, i[:, 0] - 1, 4),
+        tf.reverse_sequence(x, i[:, 0] + 2, seq_axis=2),
+        tf.reverse_sequence(tf.transpose(x), i[:, 1], seq_axis=0, batch_axis=2),
+        *(
+            tf.one_hot(i - 1, 3),
+            tf.one_hot(i, 2, 5, -1, axis=1),
+            tf.one_hot(tf.cast(i, "uint8"), 300),
+        ),
+    ]
+
+
+def shapes(x):
+    size = raw.Shape(input=x)
+    return [
+        *(size, raw.Size(input=x), raw.Rank(input=x), *tf.shape_n([x, x[0]])),
+        *(tf.reshape(x, [size[0] * size[1], -1]), tf.fill(size[1:], x[0, 0, 0]), tf.range(size[2])),
+        *(
+            tf.range(0.5, 2.0, 0.3),
+            tf.range(size[2], -3, -2),
+            raw.LinSpace(start=1.0, stop=2.0, num=4),
+        ),
+        *(tf.squeeze(x[:1, :, :1]), tf.squeeze(x[:1, :, :1], [-1]), tf.expand_dims(x, -2)),
+        *(tf.transpose(x, [1, 2, 0]), tf.tile(x, [1, 2, 1]), tf.broadcast_to(x[0, 0], size)),
+        *(tf.concat([x, x[:, :1]], -2), raw.Concat(concat_dim=0, values=[x, x])),
+        *(tf.stack([x, -x], -1), *tf.unstack(x, axis=1), *tf.split(x, 2, 1)),
+        *(*tf.split(x, [1, -1, 0], -1), tf.reverse(x, [0, -1]), *tf.identity_n([x, size])),
+        *(
+            tf.pad(x, [[0, 1], [2, 0], [1, 1]], mode)
+            for mode in ("CONSTANT", "REFLECT", "SYMMETRIC")
+        ),
+        tf.pad(x, [[0, 1], [2, 0], [1, 1]], constant_values=7.0),
+        *(tf.linalg.band_part(x, 1, -1), tf.broadcast_dynamic_shape(size, [4, 1])),
+        *(tf.ensure_shape(x, [None, 4, 5]), tf.math.invert_permutation([2, 0, 1])),
+        *(*raw.ListDiff(x=tf.range(5), y=size), v1.placeholder_with_default(x, None)),
+        tf.zeros([tf.cast(tf.math.ceil(tf.cast(size[2], "float32") / 2), "int32")]),
+    ]
+
+
+def products(x):
+    z = tf.complex(x, x[0, 0])
+    return [
+        *(tf.matmul(x[0], x[1], transpose_a=True), tf.matmul(x[0], x[1], transpose_b=True)),
+        *(tf.matmul(x, x[:1], adjoint_b=True), raw.BatchMatMul(x=z, y=z, adj_x=True)),
+        tf.matmul(z, z[0], adjoint_b=True),
+        raw.BatchMatMulV3(x=x, y=x, Tout="float32", adj_y=True),
+        *(tf.einsum("aij,akj->ik", x, x), tf.tensordot(x, x, [[1], [1]]), tf.linalg.adjoint(z)),
+        *(tf.nn.bias_add(x, x[0, 0]), tf.nn.bias_add(x, x[0, :, 0], "NCHW")),
+        raw.BiasAddV1(value=x, bias=x[0, 0]),
+    ]
+
+
+def others(x):
+    keep, directions = x > 0, [(False, True), (True, False), (True, True)]
+    return [
+        *(raw.Select(condition=keep[:, 0, 0], x=x, y=-x), raw.Select(condition=keep, x=x, y=-x)),
+        *(tf.where(keep[0, 0], x, 1.0), tf.nn.leaky_relu(x), tf.nn.leaky_relu(x, 1.5)),
+        *(tf.reduce_all(keep, 1), tf.reduce_any(keep), ~keep, keep & keep[0], keep | keep[0]),
+        *(tf.add_n([x, x, -x]), raw.ClipByValue(t=x, clip_value_min=-1.0, clip_value_max=0.5)),
+        *(tf.cast(x, dtype) for dtype in ("int32", "bool", "float16", "complex64", "int8")),
+        *(tf.cast(tf.complex(0.0, x), dtype) for dtype in ("float32", "bool")),
+        *(tf.argmax(x, 1, "int32"), tf.argmin(x, -1, "int32"), *tf.math.top_k(x, 2)),
+        *(raw.EuclideanNorm(input=x, axis=[0]), tf.debugging.check_numerics(x, "x")),
+        *(f(x, -1, *flags) for f in (tf.cumsum, tf.math.cumprod) for flags in directions),
+        raw.Equal(x=x, y=x[..., :2], incompatible_shape_error=False),
+        *(tf.reduce_max(x[:0], 0), tf.reduce_sum(x, []), tf.constant(1.5, "float16", [3])),
+    ]
+
+
+def wide(i, x):
+    def step(n, total):
+        return n + 1, total * 1000 + n
+
+    power = tf.while_loop(lambda n, _: n < 5, step, (tf.constant(0, "int64"), i))[1]
+    return [power, x + 1e-12, x * 1e300, tf.argmax(x), tf.shape(x, "int64")[0] * 2**40, i**13]
+
+
+def recurrent(x, lengths):
+    """Batch and time come from the input's shape, and conditions guard the steps and the writes."""
+    steps = tf.shape(x)[0]
+    rows = tf.TensorArray("float32", steps).unstack(x)
+
+    def step(t, h, outputs, evens):
+        def advance():
+            return tf.where((t < lengths)[:, None], tf.tanh(h + rows.read(t)), h)
+
+        with tf.control_dependencies([tf.Assert(t < steps, ["past the end", t])]):
+            h = tf.cond(t < tf.reduce_max(lengths), advance, lambda: h)
+        evens = tf.cond(tf.equal(t % 2, 0), lambda: evens.write(t // 2, h[:1]), lambda: evens)
+        return t + 1, h, outputs.write(t, h), evens
+
+    empty = (
+        tf.TensorArray("float32", steps, clear_after_read=False),
+        tf.TensorArray("float32", (steps + 1) // 2),
+    )
+    start = 0, tf.zeros(tf.shape(x)[1:]), *empty
+    loose = tf.TensorShape([]), tf.TensorShape(None), tf.TensorShape(None), tf.TensorShape(None)
+    _, h, outputs, evens = tf.while_loop(lambda t, *_: t < steps, step, start, loose)
+    return [h, outputs.stack(), outputs.gather([2, 0]), outputs.size(), evens.stack()]
+
+
+def nested(x, i):
+    def inner(row):
+        return tf.scan(lambda total, y: total * 0.5 + tf.foldr(tf.add, y), row, 0.0, reverse=True)
+
+    @tf.function
+    def called(y):
+        values, indices = tf.math.top_k(y, 2)
+        return values + tf.split(y, [3, 2], -1)[1], indices
+
+    choices = [lambda n=n: x * n for n in range(5)]
+    pairs = [(i > 5, lambda: x), (i > 0, lambda: -x)]
+    return [
+        *(tf.map_fn(inner, x), *called(x), tf.case(pairs, default=lambda: x * x)),
+        *(tf.switch_case(index, choices) for index in (i, i + 2, -i, i * 9)),
+        tf.while_loop(
+            lambda y: tf.reduce_sum(y) < 1e4, lambda y: [y * y + 1], [x], maximum_iterations=i
+        )[0],
+    ]
+
+
+def lists(x):
+    array = tf.TensorArray("float32", 3, clear_after_read=False).unstack(x)
+    joined, shape = array.concat(), tf.shape(x)[1:]
+    empty = raw.TensorListReserve(element_shape=shape, num_elements=5, element_dtype="float32")
+    rows = raw.TensorListScatterIntoExistingList(input_handle=empty, tensor=x, indices=[4, 0, 1])
+    some = raw.TensorListGather(
+        input_handle=rows, indices=[1, 2, 4], element_shape=shape, element_dtype="float32"
+    )
+    size = raw.TensorArraySizeV3(handle=array.handle, flow_in=array.flow)
+    with (
+        tf.control_dependencies([joined, size]),
+        tf.control_dependencies([array.close(), tf.no_op()]),
+    ):
+        joined = tf.identity(joined)
+    return [joined, some, size, raw.TensorListLength(input_handle=rows)]
+
+
+def cases(seed):
+    """name: (function, inputs, whether control flow is version 2)."""
+    rng = np.random.default_rng(seed)
+    x = (rng.normal(size=(3, 4, 5)) * 2).astype(np.float32)
+    edges = np.array([0, 0.5, 1.5, 2.5, -0.5, -2.25, 1, 0.1, 7, 100, np.inf, np.nan], np.float32)
+    floats = np.r_[edges[:-2], x[0, 0]]
+    whole = rng.integers(-50, 50, (3, 4, 5), np.int32)
+    divisors = rng.choice(np.array([-7, -2, 1, 3, 40], np.int32), 5)
+    indices, one = rng.integers(0, 3, (3, 2), np.int32), np.int32(1)
+    plain = {
+        "one float": (each(ANY_FLOAT), [floats]),
+        "not finite": (each("IsNan IsInf IsFinite Abs Neg Sigmoid Tanh Softplus"), [edges]),
+        "one integer": (each(ANY_INTEGER), [whole]),
+        "one complex": (each(ANY_COMPLEX), [(x + 1j * x[0]).astype(np.complex64)]),
+        "two floats": (each(f"{TWO_NUMBERS} {TWO_FLOATS}"), [floats[:, None], floats]),
+        "two integers": (each(f"{TWO_NUMBERS} {TWO_INTEGERS}"), [whole, divisors]),
+        "integer powers": (each("Pow"), [whole[0], np.array([0, 1, 5, 64, 99], np.int32)]),
+        "reductions": (each(REDUCTIONS, [0, -1], keep_dims=True), [x]),
+        "integer reductions": (each(REDUCTIONS, 1), [whole]),
+        "byte reductions": (each(REDUCTIONS, 1), [whole.astype(np.uint8)]),
+        "slices": (slices, [x]),
+        "traced slices": (traced_slices, [x, one]),
+        "gathers": (gathers, [x, indices]),
+        "shapes": (shapes, [x]),
+        "products": (products, [x]),
+        "others": (others, [x]),
+        "one double": (each(ANY_FLOAT), [floats.astype(np.float64)]),
+        "64 bits": (wide, [np.int64(7), x[0, 0].astype(np.float64)]),
+        "lists": (lists, [x]),
+    }
+    loops = {
+        "recurrent": (recurrent, [x, np.array([2, 0, 1, 2], np.int32)]),
+        "nested": (nested, [x, one]),
+    }
+    return {name: (*case, False) for name, case in plain.items()} | {
+        f"{name}, version {1 + v2}": (*case, v2)
+        for name, case in loops.items()
+        for v2 in (False, True)
+    }
+
+
+def run(function, inputs, version_2):
+    """The graph's bytes, and the outputs that it names out0, out1 and so on."""
+    v1.enable_control_flow_v2() if version_2 else v1.disable_control_flow_v2()
+    with tf.Graph().as_default() as graph:
+        fed = [v1.placeholder(x.dtype, [None] * x.ndim, f"in{n}") for n, x in enumerate(inputs)]
+        if function in (shapes, products):  # unstack and tensordot need sizes
+            fed[0].set_shape(inputs[0].shape)
+        outputs = [tf.identity(y, f"out{n}") for n, y in enumerate(tf.nest.flatten(function(*fed)))]
+        contents = graph.as_graph_def().SerializeToString(deterministic=True)
+        options = v1.ConfigProto()
+        options.graph_options.rewrite_options.disable_meta_optimizer = True
+        with v1.Session(config=options) as session:
+            return contents, session.run(outputs, dict(zip(fed, inputs, strict=True)))
+
+
+if __name__ == "__main__":
+    arrays = {}
+    for name, (function, inputs, version_2) in cases(seed=0).items():
+        contents, outputs = run(function, inputs, version_2)
+        arrays[f"{name}/graph"] = np.frombuffer(contents, np.uint8)
+        arrays |= {f"{name}/in{n}": x for n, x in enumerate(inputs)}
+        arrays |= {f"{name}/out{n}": x for n, x in enumerate(outputs)}
+    np.savez_compressed(Path(__file__).parent / "recorded/ops.npz", **arrays)

@@ -1,0 +1,282 @@
+import json
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from google.protobuf import text_format
+from tensorboard.compat.proto.graph_pb2 import GraphDef
+
+import jaxflow as jf
+from jaxflow.control import import_graph_def
+
+GRAPHS = Path(__file__).parent / "recorded/graphs"
+
+
+def index(folder):
+    return {case["name"]: case for case in json.loads((folder / "index.json").read_text())}
+
+
+def load(name, folder=GRAPHS, source=None, **options):
+    """The function, its recorded inputs and its recorded outputs."""
+    case = index(folder)[name]
+    source = folder / f"{name}.pb" if source is None else source
+    function = import_graph_def(source, list(case["inputs"]), list(case["outputs"]), **options)
+    with np.load(folder / f"{name}.npz") as arrays:
+        return function, *(
+            [arrays[x] for x in case[role].values()] for role in ("inputs", "outputs")
+        )
+
+
+def assert_recorded(function, inputs, outputs):
+    for actual, expected in zip(function(*inputs), outputs, strict=True):
+        rtol = 1e-12 if expected.dtype == np.float64 else 2e-6
+        np.testing.assert_allclose(actual, expected, rtol, rtol / 4, strict=True)
+
+
+def node(name, op, *inputs, **attributes):
+    fields = [f'input: "{x}"' for x in inputs]
+    fields += [f'attr {{ key: "{key}" value {{ {value} }} }}' for key, value in attributes.items()]
+    return f'node {{ name: "{name}" op: "{op}" {" ".join(fields)} }}\n'
+
+
+def placeholder(name, dtype="FLOAT"):
+    return node(name, "Placeholder", dtype=f"type: DT_{dtype}")
+
+
+def constant(name, dtype, values, shape=(), *inputs):
+    dims = " ".join(f"dim {{ size: {size} }}" for size in shape)
+    tensor = f"tensor {{ dtype: DT_{dtype} tensor_shape {{ {dims} }} {values} }}"
+    return node(name, "Const", *inputs, dtype=f"type: DT_{dtype}", value=tensor)
+
+
+def imported(*nodes, inputs=("x",), outputs=("y",), **options):
+    return import_graph_def("".join(nodes).encode(), inputs, outputs, **options)
+
+
+@pytest.mark.parametrize("name", index(GRAPHS))
+def test_recorded_graphs(name):
+    assert_recorded(*load(name))
+
+
+@pytest.mark.parametrize("name", ["primitive_gru_dynamic", "simplewhile_nested"])
+def test_third_party_graphs(name, third_party_data):
+    assert_recorded(*load(name, third_party_data / "tensorflow/third-party-graphs"))
+
+
+@pytest.mark.parametrize("name", ["scan_map_fold", "v2_scan"])
+def test_text_as_an_editor_saves_it_with_nodes_in_any_order(name, tmp_path):
+    graph = GraphDef.FromString((GRAPHS / f"{name}.pb").read_bytes())
+    graph.node.reverse()
+    text = "\n# frozen\n" + text_format.MessageToString(graph)
+    (tmp_path / "model.pbtxt").write_text(text, "utf-8-sig", newline="\r\n")
+    assert_recorded(*load(name, source=str(tmp_path / "model.pbtxt")))
+
+
+def test_the_lstms_gradient_matches_finite_differences():
+    function, (x, lengths), _ = load("dynamic_lstm")
+    rng = np.random.default_rng(0)
+    weights = [rng.normal(size=y.shape).astype(np.float32) for y in function(x, lengths)]
+
+    def loss(x):
+        return sum((y * w).sum() for y, w in zip(function(x, lengths), weights, strict=True))
+
+    nudges = np.eye(x.size, dtype=np.float32).reshape(-1, *x.shape) * 0.01
+    differences = (jax.vmap(loss)(x + nudges) - jax.vmap(loss)(x - nudges)) / 0.02
+    assert np.abs(differences).max() > 0.1
+    np.testing.assert_allclose(jax.grad(loss)(x).ravel(), differences, atol=3e-4)
+
+
+def test_sizes_follow_the_inputs_shape_and_the_function_exports():
+    function, (x, lengths), (y, *_) = load("dynamic_lstm")
+    np.testing.assert_allclose(function(x[:2, :3], lengths[:2])[0], y[:2, :3], atol=1e-6)
+    for platform in "tpu", "cuda":
+        exported = jax.export.export(jax.jit(function), platforms=[platform])(x, lengths)
+        assert exported.mlir_module().count("stablehlo.while") == 1
+
+
+ASSERTING = [
+    placeholder("x"),
+    constant("zero", "FLOAT", ""),
+    constant("why", "STRING", 'string_val: "x must be positive"'),
+    node("positive", "Greater", "x", "zero"),
+    node("check", "Assert", "positive", "why", "x"),
+    node("y", "Sqrt", "x", "^check"),
+]
+
+
+def test_an_assert_raises_under_every_transform():
+    function = imported(*ASSERTING)
+    slope = jax.grad(lambda x: function(x)[0])
+    assert (function(4.0), slope(4.0)) == ((2,), 0.25)
+    for failing in function, slope, lambda x: jax.vmap(function)(jnp.array([1, x])):
+        with pytest.raises(Exception, match=r"'check' failed: \[x must be positive\] \[-3.0\]"):
+            jax.block_until_ready(failing(-3.0))
+
+
+def test_an_assert_in_a_function_is_kept_unless_ignored():
+    function = load("v2_collatz")[0]
+    assert jax.vmap(function)(jnp.array([1, 6, 27]))[0].tolist() == [0, 8, 111]
+    assert "callback" in jax.jit(function).lower(6).as_text()
+    ignoring = jax.jit(load("v2_collatz", asserts="ignore")[0])
+    assert jax.export.export(ignoring)(6).call(6) == (8,)
+
+
+def test_an_assert_in_a_branch_that_a_lane_does_not_take_is_silent():
+    function = imported(
+        *ASSERTING[:4],
+        node("switch", "Switch", "x", "positive"),
+        node("inside", "Identity", "switch:1"),
+        node("check", "Assert", "positive", "why", "^inside"),
+        node("root", "Sqrt", "inside", "^check"),
+        node("y", "Merge", "switch", "root"),
+    )
+    assert jax.vmap(function)(jnp.array([-1.0, 9.0]))[0].tolist() == [-1, 3]
+
+
+def test_64_bits_stay_exact_and_differentiate_with_x64_off():
+    nodes = [
+        placeholder("x", "INT64"),
+        constant("big", "INT64", f"int64_val: {2**40}"),
+        node("y", "AddV2", "x", "big", T="type: DT_INT64"),
+    ]
+    assert imported(*nodes)(2**50)[0].tolist() == 2**50 + 2**40
+    assert jax.jit(imported(*nodes))(1)[0].tolist() == 1 + 2**40
+    text = text_format.MessageToString(GraphDef.FromString((GRAPHS / "nested.pb").read_bytes()))
+    wide = text.replace("DT_INT32", "DT_INT64").replace("int_val", "int64_val").encode()
+    narrow, (n, x), _ = load("nested")
+
+    def gradient(function):
+        return jax.grad(lambda x: jax.vmap(function, (0, None))(jnp.array([n, 1]), x)[0].sum())(x)
+
+    np.testing.assert_allclose(gradient(load("nested", source=wide)[0]), gradient(narrow))
+
+
+def test_a_size_may_be_a_concrete_argument_but_not_a_traced_one():
+    function = imported(
+        placeholder("x", "INT32"),
+        constant("one", "FLOAT", "float_val: 1"),
+        node("y", "Fill", "x", "one"),
+    )
+    assert [function(shape)[0].shape for shape in ([2, 3], [4, 1])] == [(2, 3), (4, 1)]
+    with pytest.raises(jf.GraphError, match="Fill 'y': its shape depends on the values"):
+        jax.jit(function)(jnp.array([2, 3]))
+
+
+def test_where_tensorflow_raises_on_an_index_the_result_is_poison():
+    nodes = [
+        *(placeholder("x"), placeholder("i", "INT32"), constant("two", "INT32", "int_val: 2")),
+        *(node("gather", "Gather", "x", "i"), node("quotient", "FloorDiv", "two", "i")),
+        node("array", "TensorArrayV3", "two", dtype="type: DT_FLOAT"),
+        node("once", "TensorArrayWriteV3", "array", "i", "x", "array:1"),
+        node("read", "TensorArrayReadV3", "array", "i", "once"),
+        node("twice", "TensorArrayWriteV3", "array", "i", "x", "once"),
+        node("reread", "TensorArrayReadV3", "array", "i", "twice"),
+    ]
+    function = imported(*nodes, inputs=["x", "i"], outputs=["gather", "quotient", "read", "reread"])
+    gather, quotient, read, reread = jax.vmap(function, (None, 0))(jnp.ones(2), jnp.arange(-1, 3))
+    np.testing.assert_array_equal([gather, read[:, 0]], [[np.nan, 1, 1, np.nan]] * 2)
+    assert quotient.tolist() == [-2, -(2**31), 2, 1]
+    assert np.isnan(reread).all()
+
+
+def test_constants_in_every_encoding():
+    function = imported(
+        constant("a", "INT8", "int_val: [-1, 2]", [2, 2]),
+        constant("b", "BFLOAT16", "half_val: 16320", [2]),
+        constant("c", "COMPLEX64", "scomplex_val: [1, 2]"),
+        constant("d", "BOOL", "", [1]),
+        constant("e", "UINT16", r'tensor_content: "\001\002"', [1]),
+        inputs=[],
+        outputs=list("abcde"),
+    )
+    expected = [[[-1, 2], [2, 2]], [1.5, 1.5], 1 + 2j, [False], [513]]
+    assert [x.tolist() for x in function()] == expected
+
+
+UNSUPPORTED = [
+    placeholder("x"),
+    node("a", "Mystery", "x", gain="f: 3", T="type: DT_FLOAT"),
+    node("b", "Cast", "a", DstT="type: DT_HALF", Truncate="b: true"),
+    node("c", "Tanh", "b", fast="b: true"),
+    node("d", "Neg", "c", T="type: DT_QINT8"),
+    node("e", "VariableV2"),
+    node("y", "AddV2", "d", "e"),
+    node("z", "Neg", "a:1"),
+]
+
+
+def test_all_that_is_unsupported_is_listed_together():
+    with pytest.raises(jf.GraphError) as caught:
+        imported(*UNSUPPORTED)
+    for part in [
+        *("op Mystery: in 'a'", "Cast with Truncate=True: in 'b'", "Tanh with attribute fast"),
+        *("DT_QINT8: in 'd'", "op VariableV2", "custom_ops", "freeze"),
+    ]:
+        assert part in str(caught.value)
+
+
+def test_custom_ops_and_feeding_an_inner_tensor():
+    class Pair(NamedTuple):
+        same: jax.Array
+        scaled: jax.Array
+
+    ops = {"Mystery": lambda x, *, gain: Pair(x, x * gain)}
+    assert imported(*UNSUPPORTED, outputs=["a", "z"], custom_ops=ops)(2.0) == (2, -6)
+    assert imported(*UNSUPPORTED, inputs=["a:1"], outputs=["z:0"])(2.0) == (-2,)
+    with pytest.raises(jf.GraphError, match="Mystery with attribute gain"):
+        imported(*UNSUPPORTED, outputs=["a"], custom_ops={"Mystery": lambda x: x})
+
+
+def test_a_file_cut_anywhere_is_refused():
+    whole = (GRAPHS / "v2_collatz.pb").read_bytes()
+    graph = GraphDef.FromString(whole)
+    boundaries = [len(GraphDef(node=graph.node[:n]).SerializeToString()) for n in range(30)]
+    for length in [*range(0, len(whole) - 10, 97), *boundaries]:
+        with pytest.raises(jf.GraphError, match="cut short"):
+            load("v2_collatz", source=whole[:length])
+
+
+RECURSIVE = """library { function {
+    signature { name: "f" input_arg { name: "a" } output_arg { name: "b" } }
+    node_def { name: "again" op: "f" input: "a" }
+    ret { key: "b" value: "again:b:0" } } }"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        (["a,b\n1,2\n"], "not a whole GraphDef"),
+        ([placeholder("x"), node("why", "Neg", "x")], r"names 'y'.*placeholders are \['x'\]"),
+        ([placeholder("x"), node("y", "Neg", "z"), node("z", "Neg", "y")], "cycle"),
+        ([placeholder("x"), placeholder("y")], "'y'.*is no input"),
+        ([placeholder("x"), placeholder("x"), placeholder("y")], "two nodes named 'x'"),
+        ([placeholder("x", "STRING"), node("y", "Neg", "x")], "no numeric tensor"),
+        ([placeholder("x"), node("y", "Switch", "x")], "has 1 inputs, but takes 2"),
+        ([placeholder("x"), node("y", "Split", "x")], "Split without attribute num_split"),
+        ([placeholder("x"), constant("y", "FLOAT", "", [10**6] * 2)], "4,000,000,000,000 bytes"),
+        ([placeholder("x"), constant("y", "FLOAT", 'tensor_content: "a"', [2])], "damaged"),
+        ([placeholder("x"), node("y", "f", "x"), RECURSIVE], "within 100 calls"),
+    ],
+)
+def test_a_bad_graph_is_named(nodes, message):
+    with pytest.raises(jf.GraphError, match=message):
+        imported(*nodes)
+
+
+def test_foreign_files_and_bad_arguments(tmp_path, monkeypatch):
+    for foreign in GRAPHS / "counter.npz", GRAPHS / "index.json", tmp_path:
+        with pytest.raises(jf.GraphError, match="not a whole GraphDef"):
+            import_graph_def(foreign, [], ["y"])
+    with pytest.raises(TypeError, match="list of names"):
+        import_graph_def(GRAPHS / "counter.pb", "n", ["out_count"])
+    with pytest.raises(ValueError, match="asserts is 'warn'"):
+        load("counter", asserts="warn")
+    with pytest.raises(ValueError, match="'Assert' is part of"):
+        load("counter", custom_ops={"Assert": print})
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.graph_pb2", None)
+    with pytest.raises(ImportError, match="graphdef extra"):
+        load("counter")
