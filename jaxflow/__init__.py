@@ -8,6 +8,7 @@ from jaxflow.errors import (
     Interrupted,
     OutOfRangeError,
     StaleIncarnationError,
+    StreamError,
 )
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Interrupted",
     "OutOfRangeError",
     "StaleIncarnationError",
+    "StreamError",
     "control",
     "data",
 ]

@@ -15,6 +15,13 @@ class StaleIncarnationError(ValueError):
     """An incarnation id is not that of the `MultiDeviceIterator` state it came with."""
 
 
+class StreamError(ValueError):
+    """A stream could not go on, for a reason that only its values showed."""
+
+    result: Any = None
+    """From `fold` or `run`, the work done before that."""
+
+
 class GraphError(ValueError):
     """A dataflow graph is malformed, unreadable, or needs something that is not supported."""
 

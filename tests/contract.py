@@ -22,12 +22,17 @@ def expected_elements(model):
 def check_values(ds, model):
     """The quick part: one compilation."""
     expected = expected_elements(model)
-    if model.endless:
+    if model.is_stream:
+        with pytest.raises(TypeError, match="stream"):
+            len(ds)
+        _resumes_at_every_cut(ds, expected, not model.endless)
+    elif model.endless:
         with pytest.raises(TypeError, match="endless"):
             len(ds)
     else:
         assert len(ds) == len(expected)
-    assert_same([ds[n] for n in range(len(expected))], expected)
+    if not model.is_stream:
+        assert_same([ds[n] for n in range(len(expected))], expected)
     if expected:
         spec = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), expected[0])
         assert ds.element_spec == spec
@@ -44,9 +49,21 @@ def check_contract(ds, model):
     _resumes_at_every_cut(ds, expected, finite)
     _deals_to_shards(ds, expected, finite)
     for end in ends:
-        assert_same(end, ends[0])
+        # A stream that has met its end may have passed over more than one that has yet to.
+        assert_same(*(x.position if model.is_stream and finite else x for x in (end, ends[0])))
         assert bool(ds.done(end)) == finite
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(ends[0])) <= 64
+    assert model.is_stream or sum(leaf.nbytes for leaf in jax.tree.leaves(ends[0])) <= 64
+
+
+def check_block_sizes(ds, model):
+    """A stream read in blocks, and one element at a time, has the same states throughout."""
+    check_values(ds, model)
+    iterator, state = iter(ds), ds.init()
+    for wanted in expected_elements(model):
+        element, state = ds.next(state)
+        assert_same([element, next(iterator)], [wanted, wanted])
+        assert ds.to_string_handle(state) == ds.to_string_handle(iterator.state)
+    assert bool(ds.done(state)) == (not model.endless)
 
 
 def _python_loop(ds, expected, finite):
@@ -137,7 +154,7 @@ def _fold(ds, expected, finite):
     (count, stacked), state = jf.control.fold(record, carry, ds, state=state, steps=rest)
     assert count == len(expected)
     assert_same(_rows(stacked, len(expected)), expected)
-    assert len(traces) == (1 if expected else 0)
+    assert len(traces) == (1 if expected or isinstance(state, jf.data.StreamState) else 0)
     return state
 
 

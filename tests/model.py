@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import reference_order as order
+import reference_streams as streams
 
 from jaxflow.data import Masked
 
@@ -78,6 +79,43 @@ class Model:
         lost = any(x.first for x in items[1:]) or any(x.lent for x in items)
         return self.then(lambda e: map(Item, generate(e)), [*add, *["lost"] * lost])
 
+    @property
+    def is_stream(self):
+        return "stream" in self.tags
+
+    def stream(self):
+        if self.is_stream:
+            return self
+        items = list(itertools.islice(self.generate(0), 1000))
+        seams = any(x.first for x in items[1:]) or any(x.lent for x in items)
+        return self.then(self.generate, ["stream", *["lost"] * seams])
+
+    def streamed(self, transform, add=(), endless=None):
+        """`transform` takes an iterator of values and the epoch, and gives values."""
+
+        def generate(e):
+            return map(Item, transform((item.value for item in self.generate(e)), e))
+
+        return self.stream().then(generate, add, endless=endless)
+
+    def filter(self, predicate):
+        return self.streamed(lambda values, _: filter(predicate, values))
+
+    def take_while(self, predicate):
+        return self.streamed(lambda xs, _: itertools.takewhile(predicate, xs), endless=False)
+
+    def scan(self, f, init):
+        return self.streamed(lambda values, _: streams.scan(f, init, values))
+
+    def unbatch(self):
+        return self.streamed(lambda values, _: streams.unbatch(values))
+
+    def flat_map(self, f):
+        return self.map(f).unbatch()
+
+    def pack(self, length, whole_documents=False):
+        return self.streamed(lambda values, _: streams.pack(values, length, whole_documents))
+
     def __iter__(self):
         return (item.value for item in self.generate(0))
 
@@ -113,7 +151,7 @@ class Model:
         return self
 
     def cache(self):
-        refuse_if(self.endless or "varies" in self.tags)
+        refuse_if(self.is_stream or self.endless or "varies" in self.tags)
         return self
 
     def _cut(self):
@@ -134,8 +172,11 @@ class Model:
             lambda e: (x.value for x in itertools.islice(self.generate(e), index, None, count))
         )
 
-    def shuffle(self, key):
-        refuse_if(self.endless)
+    def shuffle(self, key, buffer_size=None):
+        refuse_if((self.is_stream or self.endless) == (buffer_size is None))
+        if buffer_size is not None:
+            tags = ["shuffled", "varies", *["reshuffles"] * (not self.endless)]
+            return self.streamed(lambda xs, e: streams.shuffle(xs, key, e, buffer_size), tags)
 
         def generate(e):
             items = list(self.generate(e))
@@ -153,7 +194,8 @@ class Model:
             for n in itertools.count() if endless else builtins.range(count or 0):
                 yield from marked(self.generate(e * (count or order.GOLDEN) + n))
 
-        return self.then(generate, ["repeated"], ["reshuffles"] * (count is None), endless)
+        tags = ["repeated", *["lost"] * (self.is_stream and count != 1)]
+        return self.then(generate, tags, ["reshuffles"] * (count is None), endless)
 
     def epoch(self, n):
         refuse_if({"cut", "repeated"} & self.tags)
@@ -161,6 +203,7 @@ class Model:
 
     def batch(self, size, drop_remainder=None):
         refuse_if(drop_remainder is None and not self.endless and len(self) % size)
+        refuse_if(drop_remainder is None and not self.endless and self.is_stream and size > 1)
 
         def generate(e):
             items = iter(self.generate(e))
@@ -174,6 +217,9 @@ class Model:
 
     def _windows(self, of_segment, overlap):
         refuse_if("lost" in self.tags)
+        if self.is_stream:  # One segment, of which the tests read only the start.
+            values = self.then(lambda e: (Item(x.value) for x in self.generate(e)))
+            return self.then(lambda e: of_segment(list(itertools.islice(values.generate(e), 3000))))
         late = itertools.islice(segments(self.generate(0)), 60, 120 if self.endless else 0)
         endless = any(list(of_segment(segment)) for segment in late)
 
@@ -205,7 +251,7 @@ class Model:
         return self._windows(of_segment, context + horizon > shift)
 
     def split(self, fractions, key=None, context=0):
-        refuse_if({"shuffled", "repeated", "overlaps"} & self.tags)
+        refuse_if({"shuffled", "repeated", "overlaps", "stream"} & self.tags)
         refuse_if(context and (key is not None or "lost" in self.tags))
         refuse_if(key is not None and "lends" in self.tags)
         whole = self
@@ -255,7 +301,16 @@ def range(n):
     return from_arrays(np.arange(n, dtype=np.int32))
 
 
+def unfold(f, init):
+    def generate(_):
+        return map(Item, streams.scan(lambda carry, _: f(carry), init, itertools.repeat(None)))
+
+    return Model(generate, True, {"stream"})
+
+
 def _tags(models):
+    if any(model.is_stream for model in models):
+        models = [model.stream() for model in models]
     return frozenset().union(*(model.tags for model in models))
 
 
@@ -276,7 +331,7 @@ def concatenate(models):
     return Model(
         lambda e: itertools.chain.from_iterable(marked(model.generate(e)) for model in models),
         models[-1].endless,
-        _tags(models),
+        _tags(models) | ({"lost"} if "stream" in _tags(models) else set()),
     )
 
 

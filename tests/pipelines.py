@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.data import Masked
+
 
 def nested(n, offset=0):
     ids = np.arange(n, dtype=np.int32) + offset
@@ -70,4 +72,42 @@ VERBS = {
     "zip endless": lambda data, ds: data.zip(ds, series(data, [4, 3]).repeat()),
     "concatenate": lambda data, ds: data.concatenate([ds.take(4), ds.take(0), ds.skip(1)]),
     "mix": lambda data, ds: data.mix([ds.repeat(), ds.repeat().skip(1)], [2, 3]),
+}
+
+
+def numbered(ds, verb, predicate):
+    """Selects by position, so that it finds something whatever the values are."""
+    return getattr(ds.enumerate(), verb)(predicate).map(second)
+
+
+def second(pair):
+    return pair[1]
+
+
+def running_total(total, element):
+    total = total + first_number(element).astype(np.int32)
+    return total, (element, total)
+
+
+def document(pair):
+    """From 0 to 6 tokens, with a gap in the mask."""
+    place = np.arange(7, dtype=np.int32)
+    tokens = place * 100 + first_number(pair[1]).astype(np.int32)
+    return Masked(tokens, (place < (pair[0] * 5 + 3) % 8) & (place != 2))
+
+
+def counting(count):
+    return count + 1, count * 2
+
+
+STREAM_VERBS = {
+    "filter": lambda data, ds: numbered(ds, "filter", lambda pair: pair[0] % 5 % 3 != 1),
+    "take_while": lambda data, ds: numbered(ds, "take_while", lambda pair: pair[0] < 11),
+    "scan": lambda data, ds: ds.scan(running_total, np.int32(0)),
+    "unbatch": lambda data, ds: ds.batch(3, drop_remainder=False).unbatch(),
+    "flat_map": lambda data, ds: ds.enumerate().flat_map(document),
+    "buffer": lambda data, ds: ds.scan(running_total, np.int32(0)).shuffle(4, buffer_size=5),
+    "pack": lambda data, ds: ds.enumerate().map(document).pack(4),
+    "pack whole": lambda data, ds: ds.enumerate().map(document).pack(5, whole_documents=True),
+    "unfold": lambda data, ds: data.zip(ds, data.unfold(counting, np.int32(3))),
 }

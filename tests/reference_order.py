@@ -2,7 +2,7 @@
 
 import itertools
 
-SHUFFLE, SPLIT, RANDOM_MAP = 1, 2, 3
+SHUFFLE, SPLIT, RANDOM_MAP, BUFFER, DRAIN = 1, 2, 3, 4, 5
 GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -17,8 +17,8 @@ def secret(seed, purpose, epoch):
     return scramble(scramble(purpose * GOLDEN ^ seed) + epoch * GOLDEN)
 
 
-def element_key(seed, epoch, index):
-    bits = secret(seed, RANDOM_MAP, epoch)
+def element_key(seed, epoch, index, purpose=RANDOM_MAP):
+    bits = secret(seed, purpose, epoch)
     return divmod(scramble(scramble(bits + index * GOLDEN) ^ bits), 2**32)
 
 

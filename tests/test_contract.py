@@ -2,10 +2,10 @@
 
 import model
 import pytest
-from contract import check_contract, check_distributed, check_values
+from contract import check_block_sizes, check_contract, check_distributed, check_values
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pipelines import VERBS, nested, series
+from pipelines import STREAM_VERBS, VERBS, nested, series
 
 import jaxflow as jf
 
@@ -35,15 +35,18 @@ def build(lengths, verbs):
     """The chain in jaxflow and in the model, leaving out the verbs that both refuse."""
     ds, expected = series(jf.data, lengths), series(model, lengths)
     for verb in verbs:
+        apply = (VERBS | STREAM_VERBS)[verb]
+        if expected.is_stream and verb in ("repeat forever", "mix") and not ds:
+            continue  # Whether that is endless shows only when it is read.
         try:
-            longer = VERBS[verb](jf.data, ds)
+            longer = apply(jf.data, ds)
         except ValueError:
             with pytest.raises(model.Refused):
-                VERBS[verb](model, expected)
+                apply(model, expected)
             continue
-        if not ds:  # Nothing is left to have lost its boundaries.
+        if not expected.is_stream and not ds:  # Nothing is left to have lost its boundaries.
             expected.tags -= {"lost"}
-        ds, expected = longer, VERBS[verb](model, expected)
+        ds, expected = longer, apply(model, expected)
     return ds, expected
 
 
@@ -67,3 +70,41 @@ def test_random_chains_give_the_right_values(lengths, verbs):
 @given(lengths, chains)
 def test_random_chains_give_the_right_values_when_distributed(lengths, verbs):
     check_distributed(*build(lengths, verbs))
+
+
+@pytest.mark.parametrize("verb", STREAM_VERBS)
+def test_each_stream_operator(verb):
+    check_block_sizes(*(STREAM_VERBS[verb](x, SOURCES["nested"](x)) for x in (jf.data, model)))
+
+
+@pytest.mark.parametrize("verb", STREAM_VERBS)
+def test_each_stream_operator_on_nothing(verb):
+    check_values(*(STREAM_VERBS[verb](x, SOURCES["empty"](x)) for x in (jf.data, model)))
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_each_shared_verb_on_a_stream(verb):
+    check_values(*build([14], ["filter", verb]))
+
+
+@pytest.mark.parametrize(
+    "verbs",
+    [
+        ["shuffle", "filter", "repeat twice", "buffer", "batch padded"],
+        ["flat_map", "window padded", "random_map", "mix"],
+        ["pack whole", "concatenate", "zip endless"],
+    ],
+    ids=" ".join,
+)
+def test_streams_keep_the_whole_contract(verbs):
+    check_contract(*build([13], verbs))
+
+
+stream_verbs = st.sampled_from(list(STREAM_VERBS))
+any_verbs = st.lists(st.sampled_from(list(VERBS)) | stream_verbs, max_size=3)
+
+
+@settings(max_examples=20)
+@given(lengths, any_verbs, stream_verbs, any_verbs)
+def test_random_chains_with_streams(lengths, before, verb, after):
+    check_values(*build(lengths, [*before[:2], verb, *after]))

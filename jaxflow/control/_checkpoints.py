@@ -19,9 +19,9 @@ from jaxflow.control._parts import Parts
 from jaxflow.control._team import Team, to_host
 from jaxflow.data._dataset import Dataset
 from jaxflow.data._handles import DamagedHandle
+from jaxflow.data._reading import AnyState
 from jaxflow.data._spec import Spec
 from jaxflow.data.indexed import wide
-from jaxflow.data.indexed.reading import State
 from jaxflow.errors import CheckpointError, HandleError
 
 VERSION = 1
@@ -70,7 +70,7 @@ class Checkpoints:
         logging.getLogger("absl").addFilter(_is_not_about_merging)
         self._has_read_back = False
 
-    def restore(self, like: Parts) -> tuple[Parts, State] | None:
+    def restore(self, like: Parts) -> tuple[Parts, AnyState] | None:
         """The newest checkpoint that is whole. Changes nothing on disk if it raises."""
         found, damaged = None, []
         for _, folder in reversed(self._listing()):
@@ -97,7 +97,7 @@ class Checkpoints:
             _log.warning("Passing over a damaged checkpoint, now at %s: %s", aside, reason)
         return found
 
-    def save(self, step: int, parts: Parts, state: State) -> None:
+    def save(self, step: int, parts: Parts, state: AnyState) -> None:
         """Either adds a whole checkpoint and drops the oldest, or changes nothing."""
         handle, labels = self._ds.to_string_handle(state), _labels(parts)
         arrays, failure = [to_host(_raw(array)) for array in parts.arrays], None
@@ -143,7 +143,7 @@ class Checkpoints:
         for folder in self._directory.glob("jaxflow_*.partial"):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _read(self, folder: Path, like: Parts) -> tuple[Parts, State]:
+    def _read(self, folder: Path, like: Parts) -> tuple[Parts, AnyState]:
         try:
             job = json.loads((folder / "job.json").read_bytes())
             newer = job["version"] > VERSION

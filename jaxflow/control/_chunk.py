@@ -10,11 +10,10 @@ from jaxflow._carry import require_structure, require_unchanged
 from jaxflow._tracing import AnyFunction, once_per_function
 from jaxflow.control._parts import Parts, separate
 from jaxflow.control._ties import tie, untie
+from jaxflow.data._reading import AnyState, Pipeline, fold_elements
 from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.blocks import affordable, element_from
-from jaxflow.data.indexed.loop import fold_elements
-from jaxflow.data.indexed.reading import State
+from jaxflow.data.streams.base import Stream
 
 _METRICS_BYTES = 4 * 2**20
 _MAX_STEPS = 2**16
@@ -24,7 +23,7 @@ class Compiled(NamedTuple):
     step: AnyFunction
     """`(parts, element) -> (parts, metrics)`"""
     chunk: AnyFunction
-    """`(parts, operator, state, steps) -> (parts, metrics)`, with `capacity` metric rows"""
+    """`(parts, operator, state, steps) -> (parts, state, metrics)`, with `capacity` metric rows"""
 
 
 @once_per_function
@@ -42,7 +41,7 @@ def compiled(user_step: AnyFunction) -> Compiled:
         return separate(carry, [leaf is None for leaf in parts.fixed]), result[1]
 
     @jax.jit
-    def chunk(parts: Parts, operator: Operator, state: State, steps: jax.Array) -> Any:
+    def chunk(parts: Parts, operator: Pipeline, state: AnyState, steps: jax.Array) -> Any:
         metrics = jax.eval_shape(step, parts, element_type(operator))[1]
         blank = jax.tree.map(functools.partial(_blank_rows, capacity(Spec.of(metrics))), metrics)
 
@@ -55,18 +54,20 @@ def compiled(user_step: AnyFunction) -> Compiled:
             )
             return jax.tree.map(_as_strong_as, before, after), rows, count + 1
 
-        (parts, rows, _), _ = fold_elements(
+        (parts, rows, _), state = fold_elements(
             record, (parts, blank, jnp.uint32(0)), operator, state, steps
         )
-        return parts, rows
+        return parts, state, rows
 
     return Compiled(step, chunk)
 
 
-def element_type(operator: Operator) -> Element:
+def element_type(operator: Pipeline) -> Element:
     """Like `element_spec`, with the sharding that is part of a type on an Explicit mesh."""
     if operator.sharding is None:
         return operator.outline.spec.tree()
+    if isinstance(operator, Stream):
+        return jax.eval_shape(operator.delivered, operator.outline.spec.tree())
     return jax.eval_shape(element_from, operator, jax.ShapeDtypeStruct((2,), jnp.uint32))
 
 

@@ -8,14 +8,15 @@ import jax
 from jaxflow._carry import require_unchanged
 from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
 from jaxflow.control._ties import tie, untie
+from jaxflow.data import _reading
 from jaxflow.data._arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._placing import replicate
+from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import reading, wide
-from jaxflow.data.indexed.base import Operator
-from jaxflow.data.indexed.loop import fold_elements
-from jaxflow.data.indexed.reading import State
+from jaxflow.data.streams.base import Stream
+from jaxflow.errors import StreamError
 
 Carry = TypeVar("Carry")
 
@@ -25,9 +26,9 @@ def fold(
     carry: Carry,
     ds: Dataset,
     *,
-    state: State | None = None,
+    state: AnyState | None = None,
     steps: int | jax.Array | None = None,
-) -> tuple[Carry, State]:
+) -> tuple[Carry, AnyState]:
     """Runs `carry = step(carry, element)` over the dataset, in one compiled loop.
 
     Starts from `state`, or the beginning, and takes at most `steps` steps, which endless data
@@ -46,13 +47,25 @@ def fold(
         raise ValueError("fold: the dataset is endless. Pass steps=n, or limit it with take(n).")
     limit = MAX_COUNT if steps is None else integer_scalar("fold", "steps", steps)
     state = ds.init() if state is None else state
+    is_stream = isinstance(operator, Stream)
     if is_tracing():
-        reading.require_state("fold", state)
-    elif reading.consumed("fold", outline, state) + limit > outline.size and outline.endless:
-        raise reading.past_the_end("fold", outline)
+        _reading.require_state("fold", operator, state)
+    else:
+        end = _reading.consumed("fold", operator, state) + limit
+        if end > outline.size and outline.endless and not is_stream:
+            raise reading.past_the_end("fold", outline)
     count = replicate(wide.words_of(limit), operator.sharding)
-    carry, state = _compiled(step)(tie(carry), operator, reading.placed_for(operator, state), count)
-    return untie(carry), state
+    carry, state = _compiled(step)(
+        tie(carry), operator, _reading.placed_for(operator, state), count
+    )
+    result = untie(carry), state
+    if is_stream and not is_tracing():
+        try:
+            _reading.consumed("fold", operator, state)
+        except StreamError as error:
+            error.result = result
+            raise
+    return result
 
 
 @once_per_function
@@ -62,7 +75,9 @@ def _compiled(step: AnyFunction) -> AnyFunction:
         require_unchanged("fold", carry, result)
         return result
 
-    def fold(carry: Any, operator: Operator, state: State, steps: jax.Array) -> tuple[Any, State]:
-        return fold_elements(checked, carry, operator, state, steps)
+    def fold(
+        carry: Any, operator: Pipeline, state: AnyState, steps: jax.Array
+    ) -> tuple[Any, AnyState]:
+        return _reading.fold_elements(checked, carry, operator, state, steps)
 
     return jax.jit(fold)

@@ -12,11 +12,13 @@ from jaxflow.control._interrupts import interrupts_deferred
 from jaxflow.control._metrics import MetricsLog
 from jaxflow.control._parts import Parts, settle
 from jaxflow.control._ties import tie, untie
+from jaxflow.data import _reading
 from jaxflow.data._placing import replicate
+from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data._spec import Spec
 from jaxflow.data.indexed import reading, wide
-from jaxflow.data.indexed.base import Operator
-from jaxflow.data.indexed.reading import State
+from jaxflow.data.streams.base import Stream
+from jaxflow.errors import StreamError
 
 Carry = TypeVar("Carry")
 
@@ -26,7 +28,7 @@ class Result(Generic[Carry]):
     """Where a job stands. Steps count from the start of the dataset, across restarts."""
 
     carry: Carry
-    state: State
+    state: AnyState
     metrics: Any
     """This call's metrics as read-only NumPy arrays: row `i` is from step `first_step + i`."""
     first_step: int
@@ -41,6 +43,7 @@ class Result(Generic[Carry]):
 class _Done(NamedTuple):
     step: int
     parts: Parts
+    state: AnyState
 
 
 class Job:
@@ -50,8 +53,8 @@ class Job:
         self,
         step: AnyFunction,
         carry: Any,
-        operator: Operator,
-        state: State,
+        operator: Pipeline,
+        state: AnyState,
         checkpoints: Checkpoints | None,
     ) -> None:
         self._compiled, self._operator, self._checkpoints = compiled(step), operator, checkpoints
@@ -65,37 +68,41 @@ class Job:
         self.longest_chunk, self._log = capacity(metrics), MetricsLog(metrics)
         if checkpoints is not None:
             parts, state = checkpoints.restore(parts) or (parts, state)
-        self.first_step = reading.consumed("run", operator.outline, state)
-        self.done, self._saved_step = _Done(self.first_step, parts), self.first_step
+        self.first_step = self._saved_step = _reading.consumed("run", operator, state)
+        self.done = _Done(self.first_step, parts, replicate(state, operator.sharding))
 
-    def advance(self, steps: int) -> None:
-        step, parts = self.done
-        if step == self._operator.size:
-            raise reading.past_the_end("run", self._operator.outline)
-        steps = min(steps, self._operator.size - step)
-        state = reading.state_at(self._operator, step)
-        count = replicate(wide.words_of(steps), self._operator.sharding)
-        parts, rows = self._compiled.chunk(parts, self._operator, state, count)
-        self._log.write(step - self.first_step, steps, rows)
-        self.done = _Done(step + steps, jax.block_until_ready(parts))
+    def advance(self, steps: int) -> int:
+        """Takes that many steps, unless a stream ends first. Returns how many it took."""
+        (step, parts, state), operator = self.done, self._operator
+        if not isinstance(operator, Stream):
+            if step == operator.size:
+                raise reading.past_the_end("run", operator.outline)
+            steps = min(steps, operator.size - step)
+        count = replicate(wide.words_of(steps), operator.sharding)
+        parts, state, rows = self._compiled.chunk(parts, operator, state, count)
+        taken = wide.int_of(state.position) - step
+        try:
+            _reading.consumed("run", operator, state)
+        except StreamError:
+            if taken:  # Again up to the fault, for a state that can be saved.
+                self.advance(taken)
+            raise
+        if taken:
+            self._log.write(step - self.first_step, taken, rows)
+            self.done = _Done(step + taken, jax.block_until_ready(parts), state)
+        return taken
 
     def save(self) -> None:
-        step, parts = self.done
+        step, parts, state = self.done
         if self._checkpoints is None or step == self._saved_step:
             return
         with interrupts_deferred():
-            self._checkpoints.save(step, parts, reading.state_at(self._operator, step))
+            self._checkpoints.save(step, parts, state)
             self._saved_step = step
 
     def metrics(self) -> Any:
         return self._log.first(self.done.step - self.first_step)
 
     def result(self) -> Result[Any]:
-        step, parts = self.done
-        return Result(
-            untie(parts.join()),
-            reading.state_at(self._operator, step),
-            self.metrics(),
-            self.first_step,
-            step,
-        )
+        step, parts, state = self.done
+        return Result(untie(parts.join()), state, self.metrics(), self.first_step, step)

@@ -15,9 +15,10 @@ from jaxflow.control._progress import Progress
 from jaxflow.control._team import Team
 from jaxflow.data._arguments import flag, function, whole_number
 from jaxflow.data._dataset import Dataset, operator_of
+from jaxflow.data._reading import AnyState
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import reading
-from jaxflow.data.indexed.reading import State
+from jaxflow.data.streams.base import Stream
 from jaxflow.errors import CheckpointError, Interrupted
 
 Carry = TypeVar("Carry")
@@ -32,7 +33,7 @@ def run(
     carry: Carry,
     ds: Dataset,
     *,
-    state: State | None = None,
+    state: AnyState | None = None,
     until_step: int | None = None,
     every: int | None = None,
     callback: Callable[[Result[Carry]], Any] | None = None,
@@ -59,7 +60,7 @@ def run(
         raise TypeError(f"run: callback is {callback!r:.60}. Pass a function of the result.")
     every = None if every is None else whole_number("run", "every", every, minimum=1)
     progress, outline = flag("run", "progress", progress), operator.outline
-    last_step = None if outline.endless else outline.size
+    last_step = None if outline.endless or isinstance(operator, Stream) else outline.size
     if until_step is not None:
         until_step = whole_number("run", "until_step", until_step)
         if outline.endless and until_step > outline.size:
@@ -107,9 +108,10 @@ def _drive(
         if every is not None:
             steps = min(steps, every - before % every)
         with interrupts_deferred() as was_pressed:
-            job.advance(steps)
-            bar.advance(job.done.step - before, job.metrics())
-            rate = steps / (time.perf_counter() - started)
+            if not (taken := job.advance(steps)):
+                break  # A stream has ended.
+            bar.advance(taken, job.metrics())
+            rate = taken / (time.perf_counter() - started)
             pace = max(min(int(rate * _CHUNK_SECONDS), pace * _MAX_GROWTH), 1)
             paces, overdue, pressed = team.poll(pace, time.monotonic() >= save_at, was_pressed())
             if any(pressed):
@@ -136,7 +138,7 @@ def _drive(
     job.save()
 
 
-def _require_one_job(team: Team, ds: Dataset, state: State, *schedule: int | None) -> None:
+def _require_one_job(team: Team, ds: Dataset, state: AnyState, *schedule: int | None) -> None:
     """Processes that shuffled differently would lose some rows and double others."""
     job = f"{ds.to_string_handle(state)} {schedule}"
     (checksums,) = team.poll(zlib.crc32(job.encode()))

@@ -1,16 +1,20 @@
 """Functions that make a dataset from arrays, or from other datasets."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from jaxflow.data._arguments import reals, whole_number
+from jaxflow.data._arguments import function, reals, whole_number
 from jaxflow.data._dataset import Dataset, assembled, operator_of
+from jaxflow.data._reading import Pipeline
 from jaxflow.data._recipe import source_stage, stage
-from jaxflow.data._spec import Element
+from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import combine, sources
-from jaxflow.data.indexed.base import Operator
+from jaxflow.data.streams import combine as streams
+from jaxflow.data.streams import sources as stream_sources
+from jaxflow.data.streams.base import Stream
 
 
 def from_arrays(tree: Element) -> Dataset:
@@ -56,7 +60,7 @@ def zip(*datasets: Dataset) -> Dataset:
     """
     if len(datasets) == 1 and isinstance(datasets[0], list | tuple):
         raise TypeError("zip: got one sequence. Pass the datasets themselves, as in zip(a, b).")
-    return _combined("zip", datasets, combine.zip_inputs)
+    return _combined("zip", datasets, combine.zip_inputs, streams.zip_inputs)
 
 
 def concatenate(datasets: Iterable[Dataset]) -> Dataset:
@@ -65,7 +69,7 @@ def concatenate(datasets: Iterable[Dataset]) -> Dataset:
     >>> jf.data.concatenate([jf.data.range(2), jf.data.range(3)]).batch(5)[0].tolist()
     [0, 1, 0, 1, 2]
     """
-    return _combined("concatenate", datasets, combine.concatenate)
+    return _combined("concatenate", datasets, combine.concatenate, streams.concatenate)
 
 
 def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
@@ -76,9 +80,20 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
     [0, 1, 0, 0, 0, 1, 0, 0]
     """
     shares = reals("mix", "weights", weights, "[0.7, 0.3]")
-    return _combined(
-        "mix", datasets, lambda inputs: combine.mix(inputs, shares), weights=tuple(shares)
-    )
+    builders = (functools.partial(kind.mix, weights=shares) for kind in (combine, streams))
+    return _combined("mix", datasets, *builders, weights=tuple(shares))
+
+
+def unfold(f: Callable[[Any], tuple[Any, Element]], init: Any) -> Dataset:
+    """An endless stream: `carry, element = f(carry)`, over and over, from `init`.
+
+    >>> fibonacci = jf.data.unfold(lambda pair: ((pair[1], pair[0] + pair[1]), pair[0]), (0, 1))
+    >>> [int(x) for x in fibonacci.take(7)]
+    [0, 1, 1, 2, 3, 5, 8]
+    """
+    f = function("unfold", "f", f)
+    stream = stream_sources.unfold(f, init)
+    return Dataset(stream, (stage("unfold", f, carry=Spec.of(stream.first)),))
 
 
 def _source(verb: str, trees: list[Element]) -> Dataset:
@@ -92,14 +107,19 @@ def _source(verb: str, trees: list[Element]) -> Dataset:
 def _combined(
     verb: str,
     datasets: Iterable[Dataset],
-    build: Callable[[list[Operator]], Operator],
+    *builders: Callable[[list[Any]], Pipeline],
     **settings: Any,
 ) -> Dataset:
+    """`builders` are for indexed inputs, and for streams."""
     inputs = listed(verb, "datasets", datasets)
     shardings = {operator_of(verb, dataset).sharding for dataset in inputs} - {None}
     if len(shardings) > 1:
         raise ValueError(f"{verb}: the inputs are distributed differently. Distribute the result.")
-    operator = build([dataset._operator for dataset in inputs])
+    parts = [dataset._operator for dataset in inputs]
+    if any(isinstance(part, Stream) for part in parts):
+        operator = builders[1]([stream_sources.as_stream(part) for part in parts])
+    else:
+        operator = builders[0](parts)
     earlier = (each for dataset in inputs for each in dataset._recipe)
     recipe = (*earlier, stage(verb, inputs=len(inputs), **settings))
     return assembled(operator, recipe, shardings.pop() if shardings else None)

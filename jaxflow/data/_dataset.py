@@ -1,10 +1,11 @@
 """`Dataset`: chained verbs, as a thin front over a tree of operators."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
-from jaxflow.data import _handles
+from jaxflow.data import _handles, _reading, _verbs
 from jaxflow.data._arguments import (
     MAX_COUNT,
     Key,
@@ -17,24 +18,20 @@ from jaxflow.data._arguments import (
 )
 from jaxflow.data._placing import replicate
 from jaxflow.data._pytree import pytree, static
+from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data._recipe import Recipe, Stage, stage
-from jaxflow.data._spec import Element
+from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import (
-    batch,
     cache,
-    combine,
     distribute,
-    maps,
     order,
     reading,
-    slicing,
     split,
     wide,
     windows,
 )
-from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.iterator import Iterator
-from jaxflow.data.indexed.reading import State
+from jaxflow.data.streams.base import Stream
 
 
 @pytree
@@ -50,27 +47,27 @@ class Dataset:
     ([0, 1], [[2, 3], [4, 5]])
     """
 
-    _operator: Operator
+    _operator: Pipeline
     _recipe: Recipe
     _sharding: jax.NamedSharding | None = static(default=None)
 
     @property
-    def _reader(self) -> Operator:
+    def _reader(self) -> Pipeline:
         """The operator to read from. Verbs build on `_operator`, so distribute stays last."""
         if self._sharding is None:
             return self._operator
-        return distribute.Distribute(self._operator.outline, self._operator, self._sharding)
+        return _reading.distributed(self._operator, self._sharding)
 
-    def _then(self, operator: Operator, last: Stage) -> "Dataset":
+    def _then(self, operator: Pipeline, last: Stage) -> "Dataset":
         return assembled(operator, (*self._recipe, last), self._sharding)
 
     # Reading
 
-    def init(self) -> State:
+    def init(self) -> AnyState:
         """The state before the first element."""
-        return reading.state_at(self._reader, 0)
+        return _reading.start(self._reader)
 
-    def next(self, state: State) -> tuple[Element, State]:
+    def next(self, state: AnyState) -> tuple[Element, AnyState]:
         """The element at `state`, and the state after it. Pure, so it runs under any transform.
 
         Past the end, an eager call raises `OutOfRangeError`. Compiled code cannot raise: it gets
@@ -81,13 +78,13 @@ class Dataset:
         >>> int(element), int(ds.next(state)[0])
         (0, 1)
         """
-        return reading.next_element(self._reader, state)
+        return _reading.next_element(self._reader, state)
 
-    def done(self, state: State) -> jax.Array:
+    def done(self, state: AnyState) -> jax.Array:
         """A boolean scalar: whether nothing is left."""
-        return reading.is_done(self._operator.outline, state)
+        return _reading.is_done(self._reader, state)
 
-    def iterate(self, state: State | None = None) -> Iterator:
+    def iterate(self, state: AnyState | None = None) -> Iterator:
         """A Python iterator from `state`, or from the start; its `.state` is the position consumed.
 
         >>> ds = jf.data.range(4)
@@ -95,17 +92,19 @@ class Dataset:
         >>> int(next(it)), [int(x) for x in ds.iterate(it.state)]
         (0, [1, 2, 3])
         """
-        return Iterator(self, self._reader, self.init() if state is None else state)
+        return _reading.iterator(self, self._reader, self.init() if state is None else state)
 
     def __iter__(self) -> Iterator:
         return self.iterate()
 
     def __len__(self) -> int:
-        if self._operator.outline.endless:
+        if _verbs.indexed_only("len", self._operator).outline.endless:
             raise TypeError("An endless dataset has no len. Limit it with take(n) or repeat(n).")
         return self._operator.size
 
     def __bool__(self) -> bool:
+        if isinstance(self._operator, Stream):
+            return not self.done(self.init())
         return self._operator.size > 0
 
     def __getitem__(self, index: int | jax.Array) -> Element:
@@ -114,7 +113,7 @@ class Dataset:
             raise TypeError(f"ds[i]: got {index}. For a range, use ds.take(stop).skip(start).")
         if type(index) is not int:
             index = integer_scalar("ds[i]", "the index", index, minimum=-MAX_COUNT)
-        return reading.element_at(self._reader, index)
+        return reading.element_at(_verbs.indexed_only("ds[i]", self._reader), index)
 
     @property
     def element_spec(self) -> Element:
@@ -127,11 +126,14 @@ class Dataset:
 
     def __repr__(self) -> str:
         outline = self._operator.outline
-        return f"<Dataset: {'endless' if outline.endless else outline.size} x {outline.spec}>"
+        extent = "endless" if outline.endless else outline.size
+        if isinstance(self._operator, Stream):
+            extent = "endless stream" if outline.endless else "stream"
+        return f"<Dataset: {extent} x {outline.spec}>"
 
     # Handles
 
-    def to_string_handle(self, state: State) -> str:
+    def to_string_handle(self, state: AnyState) -> str:
         """The position as a short ASCII string that is valid in any process.
 
         It also records what decides the order, but cannot see data values or functions' bodies.
@@ -141,14 +143,13 @@ class Dataset:
         >>> [int(x) for x in ds.iterate(ds.from_string_handle(handle))]
         [1, 2, 3, 4]
         """
-        outline = self._operator.outline
-        position = reading.consumed("to_string_handle", outline, state)
-        return _handles.encode(self._recipe, outline, position)
+        return _reading.to_handle(self._operator, self._recipe, state)
 
-    def from_string_handle(self, handle: str) -> State:
+    def from_string_handle(self, handle: str) -> AnyState:
         """The state in a handle. Raises `HandleError` if it is damaged, or another pipeline's."""
-        contents = _handles.decode_for(handle, self._recipe, self._operator.outline)
-        return reading.state_at(self._reader, contents.position)
+        held = _reading.held_bytes(self._operator)
+        contents = _handles.decode_for(handle, self._recipe, self._operator.outline, held)
+        return _reading.from_handle(self._reader, contents)
 
     def named(self, name: str) -> "Dataset":
         """The same elements, under a name that handles record, to tell like pipelines apart.
@@ -202,7 +203,7 @@ class Dataset:
             stride=shape.stride,
             drop_remainder=not shape.padded,
         )
-        return self._then(windows.windows(verb, self._operator, shape), last)
+        return self._then(_verbs.windows(self._operator, verb, shape), last)
 
     def forecast_windows(self, context: int, horizon: int, shift: int = 1) -> "Dataset":
         """`(past, future)` pairs: `context` elements, and the `horizon` that follow them.
@@ -218,7 +219,7 @@ class Dataset:
         size = context + whole_number(verb, "horizon", horizon, minimum=1)
         shape = windows.Shape(size, whole_number(verb, "shift", shift, minimum=1), context=context)
         last = stage(verb, context=context, horizon=size - context, shift=shape.shift)
-        return self._then(windows.windows(verb, self._operator, shape), last)
+        return self._then(_verbs.windows(self._operator, verb, shape), last)
 
     def batch(self, size: int, drop_remainder: bool | None = None) -> "Dataset":
         """Groups neighbours along a new leading axis.
@@ -233,20 +234,26 @@ class Dataset:
         if drop_remainder is not None:
             drop_remainder = flag("batch", "drop_remainder", drop_remainder)
         last = stage("batch", size=size, drop_remainder=drop_remainder)
-        return self._then(batch.batch(self._operator, size, drop_remainder), last)
+        return self._then(_verbs.batch(self._operator, size, drop_remainder), last)
 
     # Order
 
-    def shuffle(self, key: Key) -> "Dataset":
+    def shuffle(self, key: Key, buffer_size: int | None = None) -> "Dataset":
         """A pseudorandom permutation of all elements, new in each epoch of a later `repeat`.
 
-        `key` is a JAX key or a seed in [0, 2**32). There is no buffer and no table.
+        `key` is a JAX key or a seed in [0, 2**32). There is no table. Only a stream or endless
+        data takes `buffer_size`: each element is then drawn from the next that many.
 
         >>> sorted(int(x) for x in jf.data.range(5).shuffle(0))
         [0, 1, 2, 3, 4]
         """
         words = key_words("shuffle", key)
-        return self._then(order.shuffle(self._operator, words), stage("shuffle", key=words))
+        if buffer_size is None:
+            whole = _verbs.indexed_only("shuffle", self._operator)
+            return self._then(order.shuffle(whole, words), stage("shuffle", key=words))
+        size = whole_number("shuffle", "buffer_size", buffer_size, minimum=1)
+        last = stage("buffered_shuffle", key=words, buffer_size=size)
+        return self._then(_verbs.buffered_shuffle(self._operator, words, size), last)
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` epochs, or endlessly many. Batches run across the seams; windows do not.
@@ -256,7 +263,7 @@ class Dataset:
         """
         if count is not None:
             count = whole_number("repeat", "count (None for endless)", count)
-        return self._then(order.repeat(self._operator, count), stage("repeat", count=count))
+        return self._then(_verbs.repeat(self._operator, count), stage("repeat", count=count))
 
     def epoch(self, n: int | jax.Array) -> "Dataset":
         """Pass `n` of `repeat()`, alone. `n` may be traced, and a new one never recompiles.
@@ -266,7 +273,7 @@ class Dataset:
         True
         """
         words = jax.device_put(wide.words_of(integer_scalar("epoch", "n", n)))
-        return self._then(order.epoch(self._operator, words), stage("epoch", n=words))
+        return self._then(_verbs.epoch(self._operator, words), stage("epoch", n=words))
 
     # Computing
 
@@ -277,7 +284,7 @@ class Dataset:
         1.5
         """
         f = function("map", "f", f)
-        return self._then(maps.map_elements(self._operator, f), stage("map", f))
+        return self._then(_verbs.map_elements(self._operator, f), stage("map", f))
 
     def random_map(self, f: Callable[[Element, jax.Array], Element], key: Key) -> "Dataset":
         """Applies `f(element, key)`, with a key of its own for each element and epoch.
@@ -288,7 +295,7 @@ class Dataset:
         """
         f, words = function("random_map", "f", f), key_words("random_map", key)
         last = stage("random_map", f, key=words)
-        return self._then(maps.random_map(self._operator, f, words), last)
+        return self._then(_verbs.random_map(self._operator, f, words), last)
 
     def enumerate(self) -> "Dataset":
         """`(position, element)` pairs.
@@ -296,7 +303,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(9).skip(5).enumerate()[1]]
         [1, 6]
         """
-        return self._then(combine.enumerate_elements(self._operator), stage("enumerate"))
+        return self._then(_verbs.enumerate_elements(self._operator), stage("enumerate"))
 
     def cache(self) -> "Dataset":
         """Computes all elements now and keeps them on the device, so earlier maps run once.
@@ -304,7 +311,7 @@ class Dataset:
         >>> jf.data.range(4).map(jnp.square).cache().batch(4)[0].tolist()
         [0, 1, 4, 9]
         """
-        return self._then(cache.cache(self._operator), stage("cache"))
+        return self._then(cache.cache(_verbs.indexed_only("cache", self._operator)), stage("cache"))
 
     # Selecting
 
@@ -315,7 +322,7 @@ class Dataset:
         10
         """
         n = whole_number("take", "n", n)
-        return self._then(slicing.take(self._operator, n), stage("take", n=n))
+        return self._then(_verbs.take(self._operator, n), stage("take", n=n))
 
     def skip(self, n: int) -> "Dataset":
         """All but the first `n` elements. No skipped element is read.
@@ -324,7 +331,7 @@ class Dataset:
         6
         """
         n = whole_number("skip", "n", n)
-        return self._then(slicing.skip(self._operator, n), stage("skip", n=n))
+        return self._then(_verbs.skip(self._operator, n), stage("skip", n=n))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Every `num_shards`-th element, from `index`. Shards may differ in length by one.
@@ -335,7 +342,7 @@ class Dataset:
         num_shards = whole_number("shard", "num_shards", num_shards, minimum=1)
         index = whole_number("shard", "index", index)
         last = stage("shard", num_shards=num_shards, index=index)
-        return self._then(slicing.shard(self._operator, num_shards, index), last)
+        return self._then(_verbs.shard(self._operator, num_shards, index), last)
 
     def split(
         self, parts: Sequence[float], key: Key | None = None, context: int = 0
@@ -352,21 +359,89 @@ class Dataset:
         words = None if key is None else key_words("split", key)
         context = whole_number("split", "context", context)
         parts = reals("split", "parts", parts, "[0.8, 0.2]")
-        shares = tuple(parts)
+        shares, whole = tuple(parts), _verbs.indexed_only("split", self._operator)
         return tuple(
             self._then(part, stage("split", parts=shares, part=number, context=context, key=words))
-            for number, part in enumerate(split.split(self._operator, parts, words, context))
+            for number, part in enumerate(split.split(whole, parts, words, context))
         )
 
+    # Making a stream
 
-def assembled(operator: Operator, recipe: Recipe, sharding: jax.NamedSharding | None) -> Dataset:
+    def filter(self, predicate: Callable[[Element], Any]) -> "Dataset":
+        """A stream of the elements for which a pure JAX function is true.
+
+        >>> [int(x) for x in jf.data.range(7).filter(lambda x: x % 3 == 0)]
+        [0, 3, 6]
+        """
+        predicate = function("filter", "predicate", predicate)
+        stream = _verbs.filter_elements(self._operator, predicate)
+        return self._then(stream, stage("filter", predicate))
+
+    def take_while(self, predicate: Callable[[Element], Any]) -> "Dataset":
+        """A stream that ends before the first element for which the predicate is false.
+
+        >>> [int(x) for x in jf.data.range(4).repeat().take_while(lambda x: x < 2)]
+        [0, 1]
+        """
+        predicate = function("take_while", "predicate", predicate)
+        stream = _verbs.take_while(self._operator, predicate)
+        return self._then(stream, stage("take_while", predicate))
+
+    def scan(self, f: Callable[[Any, Element], tuple[Any, Element]], init: Any) -> "Dataset":
+        """A stream of `y` from `carry, y = f(carry, element)`. Each epoch starts from `init`.
+
+        >>> [int(x) for x in jf.data.range(5).scan(lambda total, x: (total + x, total + x), 0)]
+        [0, 1, 3, 6, 10]
+        """
+        f = function("scan", "f", f)
+        stream = _verbs.scan(self._operator, f, init)
+        return self._then(stream, stage("scan", f, carry=Spec.of(stream.first)))
+
+    def unbatch(self) -> "Dataset":
+        """A stream of each element's rows along axis 0, without the padding of a `Masked`.
+
+        >>> [int(x) for x in jf.data.range(3).batch(2, drop_remainder=False).unbatch()]
+        [0, 1, 2]
+        """
+        stream = _verbs.unbatch(self._operator)
+        return self._then(stream, stage("unbatch", input=self._operator.outline.spec))
+
+    def flat_map(self, f: Callable[[Element], Element]) -> "Dataset":
+        """`map(f).unbatch()`. Return a `Masked` to give a number of rows that varies.
+
+        >>> def that_many(n):
+        ...     return jf.data.Masked(jnp.full(3, n), jnp.arange(3) < n)
+        >>> [int(x) for x in jf.data.range(3).flat_map(that_many)]
+        [1, 2, 2]
+        """
+        return self.map(function("flat_map", "f", f)).unbatch()
+
+    def pack(self, length: int, *, whole_documents: bool = False) -> "Dataset":
+        """Packs rows of tokens, `Masked` where lengths differ, into a stream of rows of `length`.
+
+        Each is a dict of `tokens`, `segment_ids` (from 1; 0 is padding) and `positions` (from 0 in
+        each segment). A document that does not fit continues in the next row or, with
+        `whole_documents`, waits for one with room, and is split only if longer than a row.
+
+        >>> rows = jf.data.range(6).batch(3).pack(4)
+        >>> [(row["tokens"].tolist(), row["segment_ids"].tolist()) for row in rows]
+        [([0, 1, 2, 3], [1, 1, 1, 2]), ([4, 5, 0, 0], [1, 1, 0, 0])]
+        """
+        length = whole_number("pack", "length", length, minimum=1)
+        whole = flag("pack", "whole_documents", whole_documents)
+        spec = self._operator.outline.spec
+        last = stage("pack", length=length, whole_documents=whole, input=spec)
+        return self._then(_verbs.pack(self._operator, length, whole), last)
+
+
+def assembled(operator: Pipeline, recipe: Recipe, sharding: jax.NamedSharding | None) -> Dataset:
     if sharding is not None:
         distribute.require_divisible(operator, sharding)
         operator, recipe = replicate((operator, recipe), sharding)
     return Dataset(operator, recipe, sharding)
 
 
-def operator_of(verb: str, dataset: object) -> Operator:
+def operator_of(verb: str, dataset: object) -> Pipeline:
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"{verb}: got {type(dataset).__name__} where a Dataset belongs. "

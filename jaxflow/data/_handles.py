@@ -36,29 +36,39 @@ class Contents(NamedTuple):
     """What the state holds besides a position."""
 
 
-def encode(recipe: Recipe, outline: Outline, position: int, *record: dict[str, Any]) -> str:
+def encode(
+    recipe: Recipe, outline: Outline, position: int, *record: dict[str, Any], held: int = 0
+) -> str:
     stages = [[verb, *fields.values()] for verb, fields in _describe(recipe, outline)]
     payload = (
         base64.urlsafe_b64encode(_json([position, *stages, *record]).encode()).decode().rstrip("=")
     )
     body = f"jaxflow{VERSION}.{payload}"
     handle = f"{body}.{_digest(body)}"
-    if len(handle) > MAX_LENGTH:
+    if len(handle) > _limit(held):
         raise ValueError(
             f"A handle for these {len(recipe):,} stages would have {len(handle):,} characters, and "
-            f"the limit is {MAX_LENGTH:,}. Give many series to from_segments in one list."
+            f"the limit is {_limit(held):,}. Give many series to from_segments in one list."
         )
     return handle
 
 
-def decode(handle: Any) -> Contents:
+def _limit(held: int) -> int:
+    """A stream's `held` bytes are in base64 twice over."""
+    return MAX_LENGTH + 2 * held
+
+
+def decode(handle: Any, held: int = 0) -> Contents:
     if not isinstance(handle, str):
         raise TypeError(
             f"The handle has type {type(handle).__name__}. Pass the str that to_string_handle "
             "returned; call .decode() on bytes."
         )
-    if len(handle) > MAX_LENGTH:
-        raise _damaged(f"has {len(handle):,} characters, and the limit is {MAX_LENGTH:,}")
+    if len(handle) > _limit(held):  # Not `damaged`: it may be another pipeline's, and whole.
+        raise HandleError(
+            f"The handle has {len(handle):,} characters, and the limit is {_limit(held):,} for "
+            "this pipeline. Pass one from its to_string_handle."
+        )
     handle = handle.strip("\ufeff \t\r\n")  # as an editor saves it
     if not (version := _VERSION.match(handle)):
         raise _damaged(
@@ -87,8 +97,8 @@ def decode(handle: Any) -> Contents:
     return Contents(position, stages, record)
 
 
-def decode_for(handle: Any, recipe: Recipe, outline: Outline) -> Contents:
-    contents = decode(handle)
+def decode_for(handle: Any, recipe: Recipe, outline: Outline, held: int = 0) -> Contents:
+    contents = decode(handle, held)
     if problem := mismatch(contents, recipe, outline):
         raise HandleError(
             f"The handle belongs to another pipeline: {problem}. "

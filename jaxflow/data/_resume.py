@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 
-from jaxflow.data import _handles
+from jaxflow.data import _handles, _reading
 from jaxflow.data._constructors import listed
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._spec import Element, spec_mismatch
 from jaxflow.data.indexed.iterator import Iterator
-from jaxflow.data.indexed.reading import state_at
 from jaxflow.errors import HandleError
 
 
@@ -24,8 +23,9 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
     [4, 5]
     """
     candidates = listed("resume", "datasets", datasets)
-    outlines = [operator_of("resume", dataset).outline for dataset in candidates]
-    contents = _handles.decode(handle)
+    pipelines = [operator_of("resume", dataset) for dataset in candidates]
+    outlines = [pipeline.outline for pipeline in pipelines]
+    contents = _handles.decode(handle, max(map(_reading.held_bytes, pipelines)))
     problems = [
         _handles.mismatch(contents, dataset._recipe, outline)
         for dataset, outline in zip(candidates, outlines, strict=True)
@@ -43,4 +43,4 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
     chosen, spec = candidates[fitting[0]], outlines[fitting[0]].spec
     if element_spec is not None and (problem := spec_mismatch("resume", element_spec, spec)):
         raise HandleError(problem)
-    return chosen.iterate(state_at(operator_of("resume", chosen), contents.position))
+    return chosen.iterate(_reading.from_handle(pipelines[fitting[0]], contents))

@@ -10,7 +10,7 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -55,9 +55,16 @@ class Outline(NamedTuple):
     operators: int = 1
 
 
+class Outlined(Protocol):
+    """An indexed operator, or a stream."""
+
+    @property
+    def outline(self) -> Outline: ...
+
+
 def derive(
     verb: str,
-    inputs: Sequence["Operator"],
+    inputs: Sequence[Outlined],
     *,
     size: int | None = None,
     spec: Spec | None = None,

@@ -15,7 +15,12 @@ from jaxflow.data.indexed.wide import u64
 _WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
 
-def plan_from(operator: Operator, position: jax.Array, count: int | None = None) -> Plan:
+def plan_from(
+    operator: Operator,
+    position: jax.Array,
+    count: int | None = None,
+    epoch: jax.Array | None = None,
+) -> Plan:
     """The plan of the element at `position`, or of `count` from there along a new first axis.
 
     Past the end the last element stands in, so every plan is safe to assemble.
@@ -25,7 +30,10 @@ def plan_from(operator: Operator, position: jax.Array, count: int | None = None)
         if count is not None:
             index += jnp.arange(count, dtype=jnp.uint64)
         index = jnp.minimum(index, u64(operator.size - 1))
-        return operator.locate(Request(index, jnp.zeros_like(index)))
+        epochs = jnp.zeros_like(index)
+        return operator.locate(
+            Request(index, epochs if epoch is None else epochs + wide.unpack(epoch))
+        )
 
 
 def element_from(operator: Operator, position: jax.Array) -> Element:

@@ -2,8 +2,9 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,20 @@ from jaxflow._elementwise import select
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec, require_same
 from jaxflow.data.indexed import segments, sources, wide
-from jaxflow.data.indexed.base import ENDLESS_REMEDY, Operator, Plan, Request, derive, lost_by
+from jaxflow.data.indexed.base import (
+    ENDLESS_REMEDY,
+    Operator,
+    Outline,
+    Outlined,
+    Plan,
+    Request,
+    derive,
+    lost_by,
+)
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64
+
+T = TypeVar("T", bound=Outlined)
 
 _MAX_DENOMINATOR = 2**31  # so that a product of two numbers below it fits 64 bits
 
@@ -79,16 +91,21 @@ class Blend(Choice):
 
     def locate(self, request: Request) -> Plan:
         request = request.each()
-        top, bottom = self.share.as_integer_ratio()
-        rounds, rest = wide.divide(request.index, bottom, below=self.size)
-        drawn, progress = wide.divide(rest * u64(top) + u64(bottom // 2), bottom, 2 * bottom**2)
-        drawn += rounds * u64(top)
+        drawn, is_second = interleave(request.index, self.share, self.size)
         first, second = self.inputs
         parts = [first.locate(request.at(request.index - drawn)), second.locate(request.at(drawn))]
-        return (progress >= u64(bottom - top)).astype(jnp.int32), parts
+        return is_second.astype(jnp.int32), parts
 
     def segments(self) -> Segments:
         raise lost_by("mix")
+
+
+def interleave(index: jax.Array, share: Fraction, size: int) -> tuple[jax.Array, jax.Array]:
+    """How many elements before each index are the second input's, and whether that one is."""
+    top, bottom = share.as_integer_ratio()
+    rounds, rest = wide.divide(index, bottom, below=size)
+    drawn, progress = wide.divide(rest * u64(top) + u64(bottom // 2), bottom, 2 * bottom**2)
+    return drawn + rounds * u64(top), progress >= u64(bottom - top)
 
 
 def zip_inputs(inputs: Sequence[Operator], verb: str = "zip") -> Operator:
@@ -114,31 +131,44 @@ def enumerate_elements(upstream: Operator) -> Operator:
     return zip_inputs([sources.counter("enumerate", size, endless), upstream], "enumerate")
 
 
-def concatenate(inputs: Sequence[Operator]) -> Operator:
-    require_same("concatenate", "input", [operator.outline.spec for operator in inputs])
-    for number, operator in enumerate(inputs[:-1]):
-        if operator.outline.endless:
+def require_in_sequence(inputs: Sequence[Outline]) -> None:
+    require_same("concatenate", "input", [outline.spec for outline in inputs])
+    for number, outline in enumerate(inputs[:-1]):
+        if outline.endless:
             raise ValueError(
                 f"concatenate: input {number} is endless, so those after it would never be "
                 "reached. Put it last, limit it with take, or interleave the inputs with mix."
             )
+
+
+def concatenate(inputs: Sequence[Operator]) -> Operator:
+    require_in_sequence([operator.outline for operator in inputs])
     size = sum(operator.size for operator in inputs)
     outline = derive("concatenate", inputs, size=size, endless=inputs[-1].outline.endless)
     return Concatenate(outline, tuple(operator for operator in inputs if operator.size))
 
 
 def mix(inputs: Sequence[Operator], weights: list[float]) -> Operator:
+    def blend(first: Operator, second: Operator, share: Fraction) -> Operator:
+        size = math.floor(min((first.size - 1) / (1 - share), (second.size - 1) / share))
+        return Blend(derive("mix", [first, second], size=size), (first, second), share)
+
+    return blended(inputs, weights, blend)
+
+
+def blended(inputs: Sequence[T], weights: list[float], blend: Callable[[T, T, Fraction], T]) -> T:
     require_same("mix", "input", [operator.outline.spec for operator in inputs])
     for number, operator in enumerate(inputs):
-        if not operator.size:
+        if not operator.outline.size:
             raise ValueError(
                 f"mix: input {number} is empty. Leave it out, or check that its series are long "
                 "enough for its windows and batches."
             )
         if not operator.outline.endless:
             raise ValueError(
-                f"mix: input {number} ends after {operator.size:,} elements, and the weights "
-                "could not hold from there. Call repeat() on every input, and take(n) on the mix."
+                f"mix: input {number} ends after {operator.outline.size:,} elements at most, and "
+                "the weights could not hold from there. Call repeat() on every input, and take(n) "
+                "on the mix."
             )
     # Always blending the two lightest keeps each input's rounding errors under 2 in total,
     # because the weight of its group then grows at least like the Fibonacci numbers.
@@ -154,9 +184,7 @@ def mix(inputs: Sequence[Operator], weights: list[float]) -> Operator:
                 f"mix: the weights {weights} differ by a factor of more than 2**31. "
                 "Raise the smallest, or make it 0."
             )
-        size = math.floor(min((first.size - 1) / (1 - share), (second.size - 1) / share))
-        blend = Blend(derive("mix", [first, second], size=size), (first, second), share)
-        heapq.heappush(heap, (kept + added, number, blend))
+        heapq.heappush(heap, (kept + added, number, blend(first, second, share)))
     return heap[0][2]
 
 

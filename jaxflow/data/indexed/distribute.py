@@ -13,7 +13,7 @@ from jaxflow._tracing import is_tracing
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, path_name
 from jaxflow.data.indexed import wide
-from jaxflow.data.indexed.base import Operator, Plan, Request, Unary
+from jaxflow.data.indexed.base import Operator, Outlined, Plan, Request, Unary
 from jaxflow.data.indexed.batch import Batch
 from jaxflow.data.indexed.combine import Choice, Zip
 from jaxflow.data.indexed.wide import u64
@@ -117,14 +117,18 @@ class Distribute(Unary):
         """Splits any later axes, which only discards entries that a device already has."""
         if not any(self.layout.spec[1 : array.ndim]):
             return array
-        mesh: Any = self.layout.mesh
-        entries = [_axes_of(self.layout, axis) for axis in range(array.ndim)]
-        constrain: Any = jax.lax.with_sharding_constraint
-        for names, apply in [(mesh.explicit_axes, jax.reshard), (mesh.auto_axes, constrain)]:
-            if names:
-                spec = (tuple(x for x in entry if x in names) or None for entry in entries)
-                array = apply(array, NamedSharding(mesh, jax.P(*spec)))
-        return array
+        return laid_out(array, self.layout)
+
+
+def laid_out(array: jax.Array, layout: NamedSharding) -> jax.Array:
+    mesh: Any = layout.mesh
+    entries = [_axes_of(layout, axis) for axis in range(array.ndim)]
+    constrain: Any = jax.lax.with_sharding_constraint
+    for names, apply in [(mesh.explicit_axes, jax.reshard), (mesh.auto_axes, constrain)]:
+        if names:
+            spec = (tuple(x for x in entry if x in names) or None for entry in entries)
+            array = apply(array, NamedSharding(mesh, jax.P(*spec)))
+    return array
 
 
 def _axes_of(sharding: NamedSharding, axis: int) -> Axes:
@@ -152,7 +156,7 @@ def checked_sharding(sharding: Any) -> NamedSharding:
     return sharding
 
 
-def require_divisible(operator: Operator, sharding: NamedSharding) -> None:
+def require_divisible(operator: Outlined, sharding: NamedSharding) -> None:
     leaves = jax.tree.leaves_with_path(operator.outline.spec.tree())
     if not any(leaf.shape for _, leaf in leaves):
         raise ValueError(

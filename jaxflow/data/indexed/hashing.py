@@ -24,6 +24,8 @@ class Purpose(enum.IntEnum):
     SHUFFLE = 1
     SPLIT = 2
     RANDOM_MAP = 3
+    BUFFER = 4
+    DRAIN = 5
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -44,6 +46,15 @@ def secret(key: jax.Array, purpose: Purpose, epoch: jax.Array) -> jax.Array:
 def element_key(secret: jax.Array, index: jax.Array) -> jax.Array:
     """Key data `[..., 2]` that differs for every index under one secret."""
     return wide.pack(_scramble(_scramble(secret + index * u64(GOLDEN)) ^ secret))
+
+
+def draws(
+    key: jax.Array, purpose: Purpose, epoch: jax.Array, first: jax.Array, count: int
+) -> jax.Array:
+    """`element_key` for `count` indices in a row. The epoch and the first index are words."""
+    with wide.arithmetic():
+        index = wide.unpack(first) + jnp.arange(count, dtype=jnp.uint64)
+        return element_key(secret(key, purpose, wide.unpack(epoch)), index)
 
 
 def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:

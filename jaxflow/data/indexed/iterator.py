@@ -12,10 +12,10 @@ from jaxflow.data.indexed import blocks, reading, wide
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.reading import State
 
-_BLOCK_BYTES = 16 * 2**20
+BLOCK_BYTES = 16 * 2**20
 # A block is unrolled, so that no element is copied out of a stack; these bound its compile time.
 _BLOCK_OPERATIONS = 128
-_MAX_BLOCK = 32
+MAX_BLOCK = 32
 
 
 class Iterator:
@@ -34,7 +34,7 @@ class Iterator:
         self._block_size = 0
 
     @property
-    def state(self) -> State:
+    def state(self) -> Any:
         """The position after the last element handed out, however far reading has run ahead."""
         return reading.state_at(self._operator, self._consumed)
 
@@ -75,8 +75,8 @@ class Iterator:
 @jax.jit
 def _fetch_block(operator: Operator, position: jax.Array) -> list[Element]:
     cost = blocks.cost(operator)
-    count = blocks.affordable(_BLOCK_OPERATIONS, cost.operations, min(operator.size, _MAX_BLOCK))
-    count = blocks.affordable(_BLOCK_BYTES, max(cost.nbytes, blocks.plan_bytes(operator)), count)
+    count = blocks.affordable(_BLOCK_OPERATIONS, cost.operations, min(operator.size, MAX_BLOCK))
+    count = blocks.affordable(BLOCK_BYTES, max(cost.nbytes, blocks.plan_bytes(operator)), count)
     plans = blocks.plan_from(operator, position, count)
     return [operator.assemble(blocks.nth(plans, number), 0) for number in range(count)]
 

@@ -30,21 +30,29 @@ class RandomMap(Unary):
 
     def assemble(self, plan: Plan, axes: int) -> Element:
         rows, key_data = plan
-        return self.function.over(axes, self.upstream.assemble(rows, axes), _as_key(key_data))
+        return self.function.over(axes, self.upstream.assemble(rows, axes), as_key(key_data))
 
 
-def _as_key(data: jax.Array) -> jax.Array:
+def as_key(data: jax.Array) -> jax.Array:
     # Always threefry: the other kinds of key draw different numbers under vmap.
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
+def trace_map(verb: str, f: AnyFunction, element: Spec) -> Function:
+    return trace(verb, f, Spec.of((element.tree(),)))
+
+
+def trace_random_map(f: AnyFunction, element: Spec) -> Function:
+    key = jax.eval_shape(as_key, jax.ShapeDtypeStruct((2,), jax.numpy.uint32))
+    return trace("random_map", f, Spec.of((element.tree(), key)))
+
+
 def map_elements(upstream: Operator, f: AnyFunction) -> Operator:
-    function = trace("map", f, Spec.of((upstream.outline.spec.tree(),)))
+    function = trace_map("map", f, upstream.outline.spec)
     return Map(derive("map", [upstream], spec=function.program.result), upstream, function)
 
 
 def random_map(upstream: Operator, f: AnyFunction, key: jax.Array) -> Operator:
-    key_spec = jax.eval_shape(_as_key, jax.ShapeDtypeStruct((2,), key.dtype))
-    function = trace("random_map", f, Spec.of((upstream.outline.spec.tree(), key_spec)))
+    function = trace_random_map(f, upstream.outline.spec)
     outline = derive("random_map", [upstream], spec=function.program.result, gains=History.VARIES)
     return RandomMap(outline, upstream, function, key)

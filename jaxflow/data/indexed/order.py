@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxflow.data._arguments import MAX_COUNT
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data.indexed import hashing, wide
-from jaxflow.data.indexed.base import History, Operator, Plan, Request, Unary, derive
+from jaxflow.data.indexed.base import History, Operator, Outline, Plan, Request, Unary, derive
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64
 
@@ -31,13 +31,16 @@ class Repeat(Unary):
     def locate(self, request: Request) -> Plan:
         request = request.unbroken()
         passes, index = wide.divide(request.index, self.upstream.size, below=self.size)
-        # Numbering passes like digits makes repeat(a).repeat(b) the same as repeat(a * b).
-        base = hashing.GOLDEN if self.count is None else self.count
-        epoch = request.epoch * u64(base) + passes
+        epoch = pass_number(request.epoch, self.count, passes)
         return self.upstream.locate(request.at(index, epoch=epoch))
 
     def segments(self) -> Segments:
         return self.upstream.segments().repeat(self.size)
+
+
+def pass_number(epoch: jax.Array, count: int | None, passes: jax.Array) -> jax.Array:
+    """Numbering passes like digits makes repeat(a).repeat(b) the same as repeat(a * b)."""
+    return epoch * u64(hashing.GOLDEN if count is None else count) + passes
 
 
 @pytree
@@ -53,14 +56,15 @@ def shuffle(upstream: Operator, key: jax.Array) -> Operator:
     if upstream.outline.endless:
         raise ValueError(
             "shuffle: endless data has no permutation. Shuffle first, as in "
-            "ds.shuffle(key).repeat(), which gives a new order in every epoch."
+            "ds.shuffle(key).repeat(), which gives a new order in every epoch; or pass "
+            "buffer_size."
         )
     gains = History.SHUFFLED | History.VARIES | History.RESHUFFLES
     return Shuffle(derive("shuffle", [upstream], gains=gains), upstream, key)
 
 
 def repeat(upstream: Operator, count: int | None) -> Operator:
-    _require_fixed_members("repeat", upstream)
+    require_fixed_members("repeat", upstream.outline)
     if upstream.outline.endless and count != 0:
         return upstream
     endless = count is None and upstream.size > 0
@@ -75,19 +79,23 @@ def repeat(upstream: Operator, count: int | None) -> Operator:
     return Repeat(outline, upstream, count)
 
 
-def epoch(upstream: Operator, number: jax.Array) -> Operator:
-    if History.REPEATED in upstream.outline.history:
+def require_one_pass(upstream: Outline) -> None:
+    if History.REPEATED in upstream.history:
         raise ValueError(
             "epoch: this dataset already repeats, so it is unclear which pass is meant. "
             "Call epoch(n) in place of repeat, as in ds.shuffle(key).epoch(n)."
         )
-    _require_fixed_members("epoch", upstream)
+    require_fixed_members("epoch", upstream)
+
+
+def epoch(upstream: Operator, number: jax.Array) -> Operator:
+    require_one_pass(upstream.outline)
     outline = derive("epoch", [upstream], loses=History.VARIES | History.RESHUFFLES)
     return Epoch(outline, upstream, number)
 
 
-def _require_fixed_members(verb: str, upstream: Operator) -> None:
-    if History.CUTS_SHUFFLE in upstream.outline.history:
+def require_fixed_members(verb: str, upstream: Outline) -> None:
+    if History.CUTS_SHUFFLE in upstream.history:
         raise ValueError(
             f"{verb}: take or skip after shuffle would select other rows in every epoch, so "
             "held-out rows would leak. For a fixed random subset use "

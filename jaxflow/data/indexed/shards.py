@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._masked import Masked, pad, poison_unless
+from jaxflow.data._masked import pad, poison_unless
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import blocks, wide
 from jaxflow.data.indexed.base import Operator, Outline
 from jaxflow.data.indexed.wide import u64
 
-_INDEX, _LOWEST, _OVERRUN, _INCARNATION = slice(0, 2), slice(2, 4), 4, 5
+INDEX, _LOWEST, _OVERRUN, _INCARNATION = slice(0, 2), slice(2, 4), 4, 5
 
 
 class ShardState(NamedTuple):
@@ -22,6 +22,8 @@ class ShardState(NamedTuple):
     words: jax.Array
     """For each shard, uint32: its next element, the lowest that any shard has left (two words
     each), whether it has overrun, and the incarnation. One array is the cheapest to dispatch."""
+    streams: Any = None
+    """For a stream, each shard's own `StreamState`, at the start of its next round."""
 
     @property
     def incarnation_id(self) -> Any:
@@ -65,7 +67,7 @@ def known(state: ShardState) -> Positions:
         return entry[0]
     words = np.asarray(jax.device_get(state.words))
     return Positions(
-        tuple(map(wide.int_of, words[:, _INDEX])),
+        tuple(map(wide.int_of, words[:, INDEX])),
         min(map(wide.int_of, words[:, _LOWEST])),
         int(words[0, _INCARNATION]),
         bool(words[:, _OVERRUN].any()),
@@ -74,21 +76,29 @@ def known(state: ShardState) -> Positions:
 
 def step(operator: Operator, words: jax.Array, shards: int) -> tuple[Element, jax.Array]:
     """One shard's next element: padding if only this shard has ended, and poison if all have."""
-    live = ~finished(operator.outline, words)
+    element = blocks.element_from(operator, words[INDEX])
     with wide.arithmetic():
-        index, lowest = wide.unpack(words[_INDEX]), wide.unpack(words[_LOWEST])
-        real = live & (index < u64(operator.size))
-        if operator.outline.endless:
-            live = real
-        index = wide.pack(jnp.where(real, index + u64(shards), index))
-        lowest = wide.pack(jnp.where(live, lowest + u64(shards), lowest))
+        real, live, words = advance(words, u64(operator.size), shards, operator.outline.endless)
+    return poison_unless(live, pad(element, real)), words
+
+
+def advance(words: jax.Array, size: Any, shards: int, endless: bool) -> tuple[Any, Any, jax.Array]:
+    """Whether this shard has an element, whether any has, and the next words. `size` is uint64."""
+    index, lowest = wide.unpack(words[INDEX]), wide.unpack(words[_LOWEST])
+    live = ~has_overrun(words) & ((index if endless else lowest) < size)
+    real = live & (index < size)
+    index = wide.pack(jnp.where(real, index + u64(shards), index))
+    lowest = wide.pack(jnp.where(live, lowest + u64(shards), lowest))
     flags = jnp.stack([(~live).astype(jnp.uint32), words[_INCARNATION]])
-    element: Masked = pad(blocks.element_from(operator, words[_INDEX]), real)
-    return poison_unless(live, element), jnp.concatenate([index, lowest, flags])
+    return real, live, jnp.concatenate([index, lowest, flags])
+
+
+def has_overrun(words: jax.Array) -> jax.Array:
+    return words[..., _OVERRUN] > 0
 
 
 def finished(outline: Outline, words: jax.Array) -> jax.Array:
-    overrun = words[..., _OVERRUN] > 0
+    overrun = has_overrun(words)
     if outline.endless:
         return overrun
     with wide.arithmetic():

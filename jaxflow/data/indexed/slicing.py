@@ -5,6 +5,7 @@ from jaxflow.data.indexed.base import (
     ENDLESS_REMEDY,
     History,
     Operator,
+    Outline,
     Plan,
     Request,
     Unary,
@@ -37,26 +38,34 @@ def take(upstream: Operator, count: int) -> Operator:
             f"dataset can count. {ENDLESS_REMEDY}"
         )
     size = min(count, upstream.size)
-    outline = derive("take", [upstream], size=size, endless=False, gains=_cut(upstream))
+    outline = derive(
+        "take", [upstream], size=size, endless=False, gains=cut_history(upstream.outline)
+    )
     return Slice(outline, upstream, 0)
 
 
 def skip(upstream: Operator, count: int) -> Operator:
     start = min(count, upstream.size)
-    outline = derive("skip", [upstream], size=upstream.size - start, gains=_cut(upstream))
+    outline = derive(
+        "skip", [upstream], size=upstream.size - start, gains=cut_history(upstream.outline)
+    )
     return Slice(outline, upstream, start)
 
 
-def shard(upstream: Operator, num_shards: int, index: int) -> Operator:
+def require_shard(num_shards: int, index: int) -> None:
     if index >= num_shards:
         raise ValueError(
             f"shard: index is {index} but there are {num_shards} shards. "
             f"Pass an index from 0 to {num_shards - 1}."
         )
+
+
+def shard(upstream: Operator, num_shards: int, index: int) -> Operator:
+    require_shard(num_shards, index)
     size = len(range(index, upstream.size, num_shards))
     return Slice(derive("shard", [upstream], size=size), upstream, index, num_shards)
 
 
-def _cut(upstream: Operator) -> History:
-    reshuffles = History.RESHUFFLES in upstream.outline.history
+def cut_history(upstream: Outline) -> History:
+    reshuffles = History.RESHUFFLES in upstream.history
     return History.CUTS_SHUFFLE if reshuffles else History.NONE

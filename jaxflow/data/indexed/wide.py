@@ -46,6 +46,24 @@ def unpack(words: jax.Array) -> jax.Array:
     return halves[0] << u64(32) | halves[1]
 
 
+def zero() -> jax.Array:
+    return jnp.zeros(2, jnp.uint32)
+
+
+def plus(words: jax.Array, count: jax.Array) -> jax.Array:
+    """A position moved on by an int32 that is not negative."""
+    low = words[1] + count.astype(jnp.uint32)
+    return jnp.stack([words[0] + (low < words[1]).astype(jnp.uint32), low])
+
+
+def until(end: int | jax.Array, words: jax.Array) -> jax.Array:
+    """How far a position is from `end`, a number or words, as an int32 from 0 to 2**31-1."""
+    with arithmetic():
+        last = u64(end) if isinstance(end, int) else unpack(end)
+        left = last - jnp.minimum(unpack(words), last)
+        return jnp.minimum(left, u64(2**31 - 1)).astype(jnp.int32)
+
+
 def divide(values: jax.Array, divisor: int, below: int) -> tuple[jax.Array, jax.Array]:
     """`divmod` of values known to be under `below`; in 32 bits when possible, which vectorises."""
     if divisor >= below:

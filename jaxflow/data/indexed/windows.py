@@ -31,6 +31,11 @@ class Shape(NamedTuple):
     def span(self) -> int:
         return (self.size - 1) * self.stride + 1
 
+    def spec(self, element: Spec) -> Spec:
+        if self.context is None:
+            return stacked_spec(element, self.size, self.padded)
+        return Spec.of((element.tree(self.context), element.tree(self.size - self.context)))
+
     def skipped(self, segments: Segments) -> Integers:
         """How far into each segment its first window starts."""
         if self.context is None:
@@ -73,20 +78,20 @@ class Windows(Unary):
         rows, mask = plan
         window = self.upstream.assemble(rows, axes + 1)
         if self.shape.context is not None:
-            return _cut(window, self.shape.context, axes)
+            return cut(window, self.shape.context, axes)
         return window if mask is None else pad(window, mask)
 
     def segments(self) -> Segments:
         return self.shape.over(self.upstream.segments())
 
 
-def _cut(window: Element, at: int, axis: int) -> tuple[Element, Element]:
+def cut(window: Element, at: int, axis: int) -> tuple[Element, Element]:
     past = jax.tree.map(lambda x: jax.lax.slice_in_dim(x, 0, at, axis=axis), window)
     future = jax.tree.map(lambda x: jax.lax.slice_in_dim(x, at, None, axis=axis), window)
     return past, future
 
 
-def windows(verb: str, upstream: Operator, shape: Shape) -> Operator:
+def windows(upstream: Operator, verb: str, shape: Shape) -> Operator:
     if shape.span > MAX_COUNT:
         raise ValueError(
             f"{verb}: a window would span {shape.span:,} elements, and the limit is 2**63-1. "
@@ -94,18 +99,13 @@ def windows(verb: str, upstream: Operator, shape: Shape) -> Operator:
         )
     segments = segments_for(verb, upstream)
     result = shape.over(segments)
-    element = upstream.outline.spec
-    if shape.context is None:
-        spec = stacked_spec(element, shape.size, shape.padded)
-    else:
-        spec = Spec.of((element.tree(shape.context), element.tree(shape.size - shape.context)))
     # Endless data whose recurring series are all too short has only finitely many windows.
     ends = segments.cycle > 0 and not shape.counts(segments)[-segments.cycle :].any()
     outline = derive(
         verb,
         [upstream],
         size=result.size,
-        spec=spec,
+        spec=shape.spec(upstream.outline.spec),
         endless=upstream.outline.endless and not ends,
         gains=History.OVERLAPS if shape.span > shape.shift else History.NONE,
     )

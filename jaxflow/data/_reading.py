@@ -1,0 +1,101 @@
+"""Reads a pipeline, whether it is indexed or a stream."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from jaxflow.data import _handles
+from jaxflow.data._placing import replicate
+from jaxflow.data._recipe import Recipe
+from jaxflow.data._spec import Element
+from jaxflow.data.indexed import distribute, loop, wide
+from jaxflow.data.indexed import reading as indexed
+from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.iterator import Iterator
+from jaxflow.data.streams import devices, stored
+from jaxflow.data.streams import reading as streams
+from jaxflow.data.streams.base import Stream, number
+from jaxflow.data.streams.iterator import StreamIterator
+
+Carry = TypeVar("Carry")
+Pipeline = Operator | Stream
+AnyState = Any
+"""A `State` or a `StreamState`."""
+
+
+def distributed(pipeline: Pipeline, sharding: jax.NamedSharding) -> Pipeline:
+    if isinstance(pipeline, Stream):
+        return devices.Distribute(pipeline.outline, pipeline.past, pipeline, sharding)
+    return distribute.Distribute(pipeline.outline, pipeline, sharding)
+
+
+def start(pipeline: Pipeline) -> AnyState:
+    if isinstance(pipeline, Stream):
+        return streams.start(pipeline)
+    return indexed.state_at(pipeline, 0)
+
+
+def placed_for(pipeline: Pipeline, state: AnyState) -> AnyState:
+    return state if pipeline.sharding is None else replicate(state, pipeline.sharding)
+
+
+def require_state(verb: str, pipeline: Pipeline, state: AnyState) -> None:
+    if isinstance(pipeline, Stream):
+        return streams.require_state(verb, pipeline, state)
+    return indexed.require_state(verb, state)
+
+
+def consumed(verb: str, pipeline: Pipeline, state: AnyState) -> int:
+    if isinstance(pipeline, Stream):
+        return streams.consumed(verb, pipeline, state)
+    return indexed.consumed(verb, pipeline.outline, state)
+
+
+def next_element(pipeline: Pipeline, state: AnyState) -> tuple[Element, AnyState]:
+    if isinstance(pipeline, Stream):
+        return streams.next_element(pipeline, state)
+    return indexed.next_element(pipeline, state)
+
+
+def is_done(pipeline: Pipeline, state: AnyState) -> jax.Array:
+    if isinstance(pipeline, Stream):
+        return streams.is_done(pipeline, state)
+    return indexed.is_done(pipeline.outline, state)
+
+
+def iterator(dataset: Any, pipeline: Pipeline, state: AnyState) -> Iterator:
+    if isinstance(pipeline, Stream):
+        return StreamIterator(dataset, pipeline, state)
+    return Iterator(dataset, pipeline, state)
+
+
+def fold_elements(
+    step: Callable[[Carry, Element], Carry],
+    carry: Carry,
+    pipeline: Pipeline,
+    state: AnyState,
+    steps: jax.Array,
+) -> tuple[Carry, AnyState]:
+    if isinstance(pipeline, Stream):
+        return streams.fold_elements(step, carry, pipeline, state, steps)
+    return loop.fold_elements(step, carry, pipeline, state, steps)
+
+
+def held_bytes(pipeline: Pipeline) -> int:
+    """How much a state holds beyond a position, and so how much longer its handle may be."""
+    return streams.state_spec(pipeline).nbytes if isinstance(pipeline, Stream) else 0
+
+
+def to_handle(pipeline: Pipeline, recipe: Recipe, state: AnyState) -> str:
+    position = consumed("to_string_handle", pipeline, state)
+    records = [{"held": stored.encode(state.held)}] if isinstance(pipeline, Stream) else []
+    return _handles.encode(recipe, pipeline.outline, position, *records, held=held_bytes(pipeline))
+
+
+def from_handle(pipeline: Pipeline, contents: _handles.Contents) -> AnyState:
+    if not isinstance(pipeline, Stream):
+        return indexed.state_at(pipeline, contents.position)
+    held = stored.decode(contents.record.get("held"), streams.state_spec(pipeline).tree().held)
+    state = streams.StreamState(wide.words_of(contents.position), number(), held)
+    return replicate(state, pipeline.sharding)

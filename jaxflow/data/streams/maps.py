@@ -1,0 +1,145 @@
+"""Streams that give one element for each that they take, until they stop."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow._loop import loop
+from jaxflow._tracing import AnyFunction
+from jaxflow.data._function import Function
+from jaxflow.data._pytree import pytree, static
+from jaxflow.data.indexed import hashing, maps, sources, wide
+from jaxflow.data.indexed.base import History
+from jaxflow.data.indexed.slicing import cut_history
+from jaxflow.data.streams import combine
+from jaxflow.data.streams.base import (
+    Chained,
+    Pulled,
+    Stream,
+    following,
+    number,
+    places,
+    row,
+    set_row,
+)
+from jaxflow.data.streams.functions import trace_predicate, trace_step
+from jaxflow.data.streams.sources import as_stream
+
+
+@pytree
+class Map(Chained):
+    function: Function
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        pulled = self.upstream.pull(state, epoch, want, room)
+        return pulled._replace(block=self.function.over(1, pulled.block))
+
+    def skipped(self, state: Any, count: jax.Array) -> Any:
+        return self.upstream.skipped(state, count)
+
+
+@pytree
+class RandomMap(Chained):
+    """The state is the position, and then the input's."""
+
+    function: Function
+    key: jax.Array
+
+    def start(self) -> Any:
+        return wide.zero(), self.upstream.start()
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        block, count, inner, fault = self.upstream.pull(state[1], epoch, want, room)
+        words = hashing.draws(self.key, hashing.Purpose.RANDOM_MAP, epoch, state[0], room)
+        block = self.function.over(1, block, maps.as_key(words))
+        return Pulled(block, count, (wide.plus(state[0], count), inner), fault)
+
+
+@pytree
+class Scan(Chained):
+    """The state is the function's carry, and then the input's."""
+
+    function: Function
+    first: Any
+
+    def start(self) -> Any:
+        return self.first, self.upstream.start()
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        inputs, count, inner, fault = self.upstream.pull(state[1], epoch, want, room)
+
+        def step(loop: Any) -> Any:
+            place, carry, block = loop
+            carry, element = self.function.over(0, carry, row(inputs, place))
+            return place + 1, carry, set_row(block, place, element)
+
+        start = number(), state[0], self.blank(room)
+        _, carry, block = loop(lambda x: x[0] < count, step, start, room)
+        return Pulled(block, count, (carry, inner), fault)
+
+
+@pytree
+class Take(Chained):
+    """The state is the position, and then the input's."""
+
+    count: int = static()
+
+    def start(self) -> Any:
+        return wide.zero(), self.upstream.start()
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        want = jnp.minimum(want, wide.until(self.count, state[0]))
+        pulled = self.upstream.pull(state[1], epoch, want, room)
+        return pulled._replace(state=(wide.plus(state[0], pulled.count), pulled.state))
+
+
+@pytree
+class TakeWhile(Chained):
+    """The state is whether the predicate has failed, and then the input's."""
+
+    predicate: Function
+
+    def start(self) -> Any:
+        return jnp.zeros((), bool), self.upstream.start()
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        want = jnp.where(state[0], 0, want)
+        block, count, inner, fault = self.upstream.pull(state[1], epoch, want, room)
+        passed = jnp.where(self.predicate.over(1, block), count, places(room)).min()
+        stops = passed < count
+        fault = jnp.where(stops, 0, fault)
+        return Pulled(block, jnp.minimum(passed, count), (state[0] | stops, inner), fault)
+
+
+def map_elements(upstream: Stream, f: AnyFunction, verb: str = "map") -> Stream:
+    function = maps.trace_map(verb, f, upstream.outline.spec)
+    return Map(*following(verb, [upstream], spec=function.program.result), upstream, function)
+
+
+def random_map(upstream: Stream, f: AnyFunction, key: jax.Array) -> Stream:
+    function = maps.trace_random_map(f, upstream.outline.spec)
+    fields = following("random_map", [upstream], spec=function.program.result, gains=History.VARIES)
+    return RandomMap(*fields, upstream, function, key)
+
+
+def enumerate_elements(upstream: Stream) -> Stream:
+    counter = as_stream(sources.counter("enumerate", sources.countable(), endless=True))
+    return combine.zip_inputs([counter, upstream], "enumerate")
+
+
+def scan(upstream: Stream, f: AnyFunction, init: Any) -> Scan:
+    function, first, spec = trace_step("scan", f, init, upstream.outline.spec)
+    return Scan(*following("scan", [upstream], spec=spec), upstream, function, first)
+
+
+def take(upstream: Stream, count: int) -> Stream:
+    size, gains = min(count, upstream.size), cut_history(upstream.outline)
+    return Take(
+        *following("take", [upstream], size=size, endless=False, gains=gains), upstream, count
+    )
+
+
+def take_while(upstream: Stream, predicate: AnyFunction) -> Stream:
+    function = trace_predicate("take_while", predicate, upstream.outline.spec)
+    return TakeWhile(*following("take_while", [upstream], endless=False), upstream, function)

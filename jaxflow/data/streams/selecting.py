@@ -1,0 +1,182 @@
+"""Streams that keep some of a block's entries and close the gaps: filter, skip, shard, unbatch."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow._tracing import AnyFunction
+from jaxflow.data._arguments import MAX_COUNT
+from jaxflow.data._function import Function
+from jaxflow.data._masked import Masked
+from jaxflow.data._pytree import pytree, static
+from jaxflow.data._spec import Element, Spec
+from jaxflow.data.indexed import wide
+from jaxflow.data.indexed.slicing import cut_history, require_shard
+from jaxflow.data.indexed.wide import u64
+from jaxflow.data.streams.base import (
+    Chained,
+    Fault,
+    Pulled,
+    Stream,
+    bound,
+    following,
+    number,
+    places,
+    require_buffer,
+    scatter,
+)
+from jaxflow.data.streams.consuming import Progress, consume, input_room
+from jaxflow.data.streams.functions import trace_predicate
+
+SEARCH_ELEMENTS = 2**24
+SEARCH_BYTES = 2**30
+_MIN_ENTRIES = 64  # Even for one element, a search is quicker in blocks.
+_UNLIMITED = 2**31 - 1
+
+
+class _Work(NamedTuple):
+    block: Element
+    kept: jax.Array
+    position: jax.Array
+    offset: jax.Array
+    misses: jax.Array
+
+
+@pytree
+class Select(Chained):
+    """Each input element holds `width` entries, of which some are kept.
+
+    The state is the number of inputs finished, how many entries of the next are, and the input's.
+    """
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    @property
+    def search_limit(self) -> int | None:
+        """How many inputs in a row may give nothing, if there need be no end to them."""
+        if self.upstream.size < MAX_COUNT:
+            return None
+        limit = min(SEARCH_ELEMENTS, SEARCH_BYTES // max(self.upstream.outline.spec.nbytes, 1))
+        return min(max(limit, 2 * self.past.longest, 1024), _UNLIMITED)
+
+    @abc.abstractmethod
+    def entries(self, block: Element, position: jax.Array, room: int) -> tuple[Element, jax.Array]:
+        """A block's entries along one axis, and which to keep."""
+
+    def start(self) -> Any:
+        return wide.zero(), number(), self.upstream.start()
+
+    def weight(self) -> int:
+        return self.outline.spec.nbytes
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        width, limit = self.width, self.search_limit
+        inputs = input_room(self.upstream, -(-max(room, _MIN_ENTRIES) // width))
+
+        def progress(work: _Work) -> Progress:
+            ask = number(inputs) if limit is None else limit - work.misses
+            return Progress(work, jnp.where(work.kept < want, ask, 0))
+
+        def use(work: _Work, block: Element, count: jax.Array) -> tuple[Progress, jax.Array]:
+            entries, keep = self.entries(block, work.position, inputs)
+            place = places(inputs * width)
+            keep &= (place >= work.offset) & (place < count * width)
+            target = work.kept + jnp.cumsum(keep, dtype=jnp.int32) - 1
+            keep &= target < want
+            kept = jnp.minimum(target[-1] + 1, want)
+            past_last = jnp.where(keep, place + 1, 0).max()
+            used, offset = jnp.divmod(jnp.where(kept < want, count * width, past_last), width)
+            misses = jnp.where(past_last > 0, (-past_last) // width, work.misses) + count
+            done = _Work(
+                scatter(work.block, target, keep, entries),
+                kept,
+                wide.plus(work.position, used),
+                jnp.where(count > 0, offset, work.offset),
+                misses,
+            )
+            return progress(done), used
+
+        first = progress(_Work(self.blank(room), number(), state[0], state[1], number()))
+        work, inner, fault = consume(self.upstream, state[2], epoch, inputs, first, use)
+        if limit is not None:
+            lost = (work.kept < want) & (work.misses >= limit)
+            fault = jnp.where(lost, number(Fault.NOTHING_FOUND), fault)
+        return Pulled(work.block, work.kept, (work.position, work.offset, inner), fault)
+
+
+@pytree
+class Filter(Select):
+    predicate: Function
+
+    def entries(self, block: Element, position: jax.Array, room: int) -> tuple[Element, jax.Array]:
+        return block, self.predicate.over(1, block)
+
+
+@pytree
+class Stride(Select):
+    first: int = static()
+    step: int = static()
+
+    @property
+    def search_limit(self) -> None:
+        return None
+
+    def entries(self, block: Element, position: jax.Array, room: int) -> tuple[Element, jax.Array]:
+        with wide.arithmetic():
+            index = wide.unpack(position) + jnp.arange(room, dtype=jnp.uint64)
+            on_step = jax.lax.rem(index, u64(self.step)) == u64(self.first % self.step)
+            return block, (index >= u64(self.first)) & on_step
+
+
+@pytree
+class Unbatch(Select):
+    @property
+    def width(self) -> int:
+        return self.upstream.outline.spec.leaves[0][0][0]
+
+    def entries(self, block: Element, position: jax.Array, room: int) -> tuple[Element, jax.Array]:
+        count = room * self.width
+        return _real_rows(jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), block), count)
+
+
+def _real_rows(rows: Element, count: int) -> tuple[Element, jax.Array]:
+    """A row is padding if every mask says so. A mask with nothing more to say is taken off."""
+    parts = jax.tree.leaves(rows, is_leaf=lambda x: isinstance(x, Masked))
+    masks = [x.mask.any(range(1, x.mask.ndim)) for x in parts if isinstance(x, Masked)]
+    real = jnp.stack(masks).any(0) if masks else jnp.ones(count, bool)
+    return rows.value if isinstance(rows, Masked) and rows.mask.ndim == 1 else rows, real
+
+
+def filter_elements(upstream: Stream, predicate: AnyFunction) -> Stream:
+    function = trace_predicate("filter", predicate, upstream.outline.spec)
+    return Filter(*following("filter", [upstream]), upstream, function)
+
+
+def skip(upstream: Stream, count: int) -> Stream:
+    size, gains = bound(upstream, lambda n: max(n - count, 0)), cut_history(upstream.outline)
+    return Stride(*following("skip", [upstream], size=size, gains=gains), upstream, count, 1)
+
+
+def shard(upstream: Stream, num_shards: int, index: int) -> Stream:
+    require_shard(num_shards, index)
+    size = bound(upstream, lambda n: len(range(index, n, num_shards)))
+    return Stride(*following("shard", [upstream], size=size), upstream, index, num_shards)
+
+
+def unbatch(upstream: Stream, verb: str = "unbatch") -> Stream:
+    spec = upstream.outline.spec
+    widths = {shape[0] if shape else 0 for shape, _ in spec.leaves}
+    if len(widths) > 1 or 0 in widths:
+        raise ValueError(
+            f"{verb}: the elements are {spec}. Every array needs a leading axis of one size, which "
+            "is not 0; broadcast the others along it in a map."
+        )
+    (width,) = widths
+    require_buffer(verb, "the leading axis", width)
+    entry = Spec.of(jax.eval_shape(lambda rows: _real_rows(rows, width)[0], spec.tree()), 1)
+    size = bound(upstream, lambda n: n * width)
+    return Unbatch(*following(verb, [upstream], size=size, spec=entry), upstream)

@@ -1,0 +1,91 @@
+"""Streams with no stream before them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow._loop import loop
+from jaxflow._tracing import AnyFunction
+from jaxflow.data._arguments import MAX_COUNT
+from jaxflow.data._function import Function
+from jaxflow.data._pytree import pytree
+from jaxflow.data.indexed import blocks, wide
+from jaxflow.data.indexed.base import Operator, Outline
+from jaxflow.data.indexed.segments import BoundariesUnknown
+from jaxflow.data.streams.base import Fault, Past, Pulled, Stream, number, set_row
+from jaxflow.data.streams.functions import trace_step
+
+
+@pytree
+class InOrder(Stream):
+    """Indexed data, from first to last. The state is the position."""
+
+    operator: Operator
+
+    def start(self) -> Any:
+        return wide.zero()
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        operator = self.operator
+        if not operator.size:
+            return Pulled(self.blank(room), number(), state, number())
+        count = jnp.minimum(want, wide.until(operator.size, state))
+        block = operator.assemble(blocks.plan_from(operator, state, room, epoch), 1)
+        fault = jnp.where((count < want) & self.outline.endless, number(Fault.UNCOUNTABLE), 0)
+        return Pulled(block, count, wide.plus(state, count), fault)
+
+    def weight(self) -> int:
+        if not self.operator.size:
+            return 1
+        return max(blocks.cost(self.operator).nbytes, blocks.plan_bytes(self.operator))
+
+    def skipped(self, state: Any, count: jax.Array) -> Any:
+        return wide.plus(state, count)
+
+
+def as_stream(operator: Operator | Stream) -> Stream:
+    if isinstance(operator, Stream):
+        return operator
+    try:
+        seams = bool(operator.size) and not operator.segments().is_plain
+    except BoundariesUnknown:
+        seams = True
+    size = MAX_COUNT if operator.outline.endless else operator.size
+    return InOrder(operator.outline._replace(size=size), Past(seams, _longest(operator)), operator)
+
+
+def _longest(operator: Operator) -> int:
+    if not operator.outline.endless:
+        return operator.size
+    fields = [getattr(operator, field.name) for field in dataclasses.fields(operator)]
+    parts = jax.tree.leaves(fields, is_leaf=lambda x: isinstance(x, Operator))
+    return max((_longest(x) for x in parts if isinstance(x, Operator)), default=0)
+
+
+@pytree
+class Unfold(Stream):
+    """The state is the function's carry."""
+
+    function: Function
+    first: Any
+
+    def start(self) -> Any:
+        return self.first
+
+    def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
+        def step(loop: Any) -> Any:
+            place, carry, block = loop
+            carry, element = self.function.over(0, carry)
+            return place + 1, carry, set_row(block, place, element)
+
+        _, state, block = loop(
+            lambda x: x[0] < want, step, (number(), state, self.blank(room)), room
+        )
+        return Pulled(block, want, state, number())
+
+
+def unfold(f: AnyFunction, init: Any) -> Unfold:
+    function, first, spec = trace_step("unfold", f, init)
+    return Unfold(Outline(MAX_COUNT, spec, endless=True), Past(), function, first)
