@@ -15,6 +15,7 @@ SUITES = {
     "shards": (".venv-tensorflow", "tensorflow"),
     "driver": (None, "numpy"),
     "scaling": (None, "numpy"),
+    "streams": (".venv-tensorflow", "grain"),
     "cumprod": (".venv-tensorflow", "tensorflow"),
     "graphs": (".venv-tensorflow", "tensorflow"),
     "while_loop": (None, "equinox"),

@@ -72,3 +72,10 @@ def test_both_data_parallel_styles_learn_the_same_weights(capsys):
     output = run_example("data_parallel.py", False, capsys)
     assert [float(loss) < 0.02 for loss in re.findall(r"loss (\S+) on 8", output)] == [True, True]
     assert float(re.search(r"in a weight: (\S+)", output)[1]) < 1e-5
+
+
+def test_the_language_model_learns_from_packed_text(tmp_path, capsys):
+    text = "".join(f"{n} is {'odd' if n % 2 else 'even, not odd'}.\r\n" for n in range(300))
+    (tmp_path / "numbers.txt").write_text(text)
+    runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](tmp_path / "numbers.txt", steps=40)
+    assert float(re.search(r"(\S+) bits per byte", capsys.readouterr().out)[1]) < 2
