@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 v1, raw = tf.compat.v1, tf.raw_ops
 
@@ -36,6 +37,7 @@ def slices(x):
     return [
         *(x[1], x[-1, 1:], x[..., ::-1], x[:, None, -2], x[None, ..., None, 1:3], x[::2, ::-2, 9:]),
         *(x[2:0:-1, -9:9], x[1, 2, 3], x[..., 0], x[-9::-1], tf.slice(x, [1, 0, 2], [2, -1, 1])),
+        tf.strided_slice(x, [1], [0], [1], begin_mask=1, shrink_axis_mask=1),
     ]
 
 
@@ -43,6 +45,7 @@ def traced_slices(x, i):
     return [
         *(x[i], x[:, -i], x[i, 1:3], x[i : i + 2, ..., None], x[..., i - 1 : i + 2 : 2]),
         *(x[i, i + 1, ::-1], tf.slice(x, [0, i, 1], [-1, 2, 2])),
+        *(x[:, i * 2 : 2 * (i + 1)], x[2 - i : 4 - i], tf.range(i, i + 4, 2)),
     ]
 
 
@@ -121,6 +124,46 @@ def others(x):
         raw.Equal(x=x, y=x[..., :2], incompatible_shape_error=False),
         *(tf.reduce_max(x[:0], 0), tf.reduce_sum(x, []), tf.constant(1.5, "float16", [3])),
     ]
+
+
+def rest(x, i):
+    logits, holed = x[0], tf.where(x > 2, np.nan, x)
+    return [
+        *(tf.eye(tf.shape(x)[0]), tf.linalg.trace(x), tf.linalg.diag_part(x, k=-1)),
+        *(tf.linalg.diag(x[0], k=1), tf.linalg.diag(x[0], k=-1, num_cols=7, padding_value=2.0)),
+        *(tf.linalg.set_diag(x, x[..., 0], k=1), tf.roll(x, [i[0], -7, 1], [0, -1, 0])),
+        *raw.SoftmaxCrossEntropyWithLogits(features=logits, labels=tf.nn.softmax(x[1])),
+        *raw.SparseSoftmaxCrossEntropyWithLogits(features=logits[:3], labels=i),
+        *(tf.math.unsorted_segment_max(x, i - 1, 3), tf.math.unsorted_segment_min(x, i, 4)),
+        tf.tensor_scatter_nd_max(x, i[:, None], -x),
+        tf.tensor_scatter_nd_min(x, i[:, None], -x),
+        *(tf.argmax(holed, -1, "int32"), tf.argmin(holed, -1, "int32")),
+        *(tf.reshape(x[:0], [0, -1]), tf.squeeze(x[:1], [0, -3])),
+    ]
+
+
+def no_trips(x):
+    def step(t, total):
+        rows = x[t], x[0], tf.gather(x, t), tf.gather_nd(x, [t]), tf.slice(x, [t, 0], [1, -1])[0]
+        return t + 1, total + tf.reduce_sum(rows)
+
+    return tf.while_loop(lambda t, _: t < tf.shape(x)[0], step, (0, 1.0))
+
+
+def frozen(x, i):
+    """Freezing turns If, Case and While into version 1 nodes, with control inputs on Merges."""
+
+    def step(t, y):
+        tf.debugging.assert_less(y, 1e3, message="too large")
+        return t + 1, tf.switch_case(t - 1, [lambda: y * 2, lambda: y + x, lambda: -y])
+
+    tf.debugging.assert_non_negative(i)
+    shape = tf.cond(i > 0, lambda: tf.shape(x), lambda: tf.shape(-x))
+    return tf.while_loop(lambda t, _: t < i, step, (0, tf.ones(shape)))[1]
+
+
+def pieces(x):
+    return tf.TensorArray("float32", 2).split(x[0], [2, 2]).concat()
 
 
 def wide(i, x):
@@ -221,16 +264,33 @@ def cases(seed):
         "one double": (each(ANY_FLOAT), [floats.astype(np.float64)]),
         "64 bits": (wide, [np.int64(7), x[0, 0].astype(np.float64)]),
         "lists": (lists, [x]),
+        "rest": (rest, [x, indices[:, 0]]),
     }
     loops = {
         "recurrent": (recurrent, [x, np.array([2, 0, 1, 2], np.int32)]),
         "nested": (nested, [x, one]),
+        "no trips": (no_trips, [x[0, :0]]),
+        "pieces": (pieces, [x]),
     }
-    return {name: (*case, False) for name, case in plain.items()} | {
+    single = {name: (*case, False) for name, case in plain.items()}
+    single["frozen"] = frozen, [x[0, 0], np.int32(5)], True
+    return single | {
         f"{name}, version {1 + v2}": (*case, v2)
         for name, case in loops.items()
         for v2 in (False, True)
     }
+
+
+def freeze(function, fed):
+    """A function that puts the frozen nodes into the current graph."""
+    specs = map(tf.TensorSpec.from_tensor, fed)
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    lowered = convert_variables_to_constants_v2(traced, lower_control_flow=True)
+    return lambda *inputs: tf.import_graph_def(
+        lowered.graph.as_graph_def(),
+        {x.name: value for x, value in zip(lowered.inputs, inputs, strict=True)},
+        [y.name for y in lowered.outputs],
+    )
 
 
 def run(function, inputs, version_2):
@@ -240,6 +300,8 @@ def run(function, inputs, version_2):
         fed = [v1.placeholder(x.dtype, [None] * x.ndim, f"in{n}") for n, x in enumerate(inputs)]
         if function in (shapes, products):  # unstack and tensordot need sizes
             fed[0].set_shape(inputs[0].shape)
+        if function is frozen:
+            function = freeze(function, fed)
         outputs = [tf.identity(y, f"out{n}") for n, y in enumerate(tf.nest.flatten(function(*fed)))]
         contents = graph.as_graph_def().SerializeToString(deterministic=True)
         options = v1.ConfigProto()

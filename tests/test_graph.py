@@ -300,3 +300,21 @@ def test_a_drawing_has_each_node_inside_its_frames_box():
     innermost = next(node.name for node in g.operations if node.type == "sin")
     assert boxes_around(innermost) == ["level 1", "level 2"]
     assert (boxes_around("<script>&"), boxes_around("switch")) == ([], ["loop"])
+
+
+def test_a_loop_may_end_on_a_python_true():
+    g = jf.control.Graph()
+    x = g.placeholder("x")
+    merged = g.merge(g.enter(x, "loop"))
+    live, last = g.switch(merged, g.apply(lambda v: v.ndim == 0, merged))
+    g.next_iteration(g.apply(jnp.negative, live), to=merged)
+    assert g.lower([x], [g.exit(last)])(2) == (2,)
+
+
+def test_an_untyped_placeholder_refuses_what_would_wrap():
+    g = jf.control.Graph()
+    x = g.placeholder("x")
+    function = g.lower([x], [x])
+    assert function({"id": np.int64(7)}) == ({"id": 7},)
+    with pytest.raises(ValueError, match="'x' holds 1099511627776"):
+        function({"id": np.array([2**40])})

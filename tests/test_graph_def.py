@@ -137,6 +137,31 @@ def test_an_assert_in_a_branch_that_a_lane_does_not_take_is_silent():
     assert jax.vmap(function)(jnp.array([-1.0, 9.0]))[0].tolist() == [-1, 3]
 
 
+def test_a_merge_runs_its_live_control_inputs_and_outlives_the_dead():
+    function = imported(
+        *ASSERTING[:4],
+        placeholder("strict", "BOOL"),
+        node("switch", "Switch", "x", "strict"),
+        node("inside", "Identity", "switch:1"),
+        node("check", "Assert", "positive", "why", "^inside"),
+        node("y", "Merge", "x", "^check"),
+        inputs=["x", "strict"],
+    )
+    assert (function(-1.0, False), function(1.0, True)) == ((-1,), (1,))
+    with pytest.raises(Exception, match="must be positive"):
+        jax.block_until_ready(function(-1.0, True))
+
+
+def test_a_write_that_its_flow_does_not_carry_is_refused():
+    with pytest.raises(jf.GraphError, match=r"'write'.*would be lost"):
+        imported(
+            *(placeholder("x"), constant("i", "INT32", ""), constant("n", "INT32", "int_val: 1")),
+            node("array", "TensorArrayV3", "n", dtype="type: DT_FLOAT", element_shape="shape {}"),
+            node("write", "TensorArrayWriteV3", "array", "i", "x", "array:1"),
+            node("y", "TensorArrayReadV3", "array", "i", "array:1", "^write"),
+        )
+
+
 def test_64_bits_stay_exact_and_differentiate_with_x64_off():
     nodes = [
         placeholder("x", "INT64"),

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -34,6 +35,14 @@ def test_recorded(name):
         for role in ("in", "out")
     )
     assert_matches(RECORDED[f"{name}/graph"].tobytes(), inputs, outputs)
+
+
+def test_a_frozen_guard_fails_only_when_it_should():
+    function = import_graph_def(RECORDED["frozen/graph"].tobytes(), ["in0", "in1"], ["out0"])
+    x = np.full(5, 2e3, np.float32)
+    assert function(x, 3)[0].tolist() == [1998] * 5
+    with pytest.raises(Exception, match="too large"):
+        jax.block_until_ready(function(x, 4))
 
 
 def test_every_op_has_a_case():

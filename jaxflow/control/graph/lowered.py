@@ -91,9 +91,16 @@ def _run(
 def feeder(name: str, dtype: Any, shape: Sequence[int | None] | None) -> Callable[[Any], Any]:
     """Checks a placeholder's argument, and converts it if that changes no value but by rounding."""
 
+    def narrow(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray | np.generic):
+            return leaf
+        return _converted(name, leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+
     def feed(value: Any) -> Any:
         if dtype is not None:
             value = _converted(name, value, jax.dtypes.canonicalize_dtype(dtype, True))
+        else:
+            value = jax.tree.map(narrow, value)
         if shape is not None:
             actual = np.shape(value)
             sizes = zip(shape, actual, strict=False)

@@ -34,7 +34,7 @@ class Operation:
     kind: Kind
     inputs: list["Value"] = dataclasses.field(default_factory=list)
     after: list["Operation"] = dataclasses.field(default_factory=list)
-    """Control inputs: nodes that run first, and whose frame and branch this one shares."""
+    """Control inputs: nodes that run first. This one shares their branch, unless it is a Merge."""
     function: Callable[..., Any] | None = None
     """Returns something that each output's `index` selects from. A placeholder's checks a feed."""
     label: str = ""

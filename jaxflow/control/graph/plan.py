@@ -93,11 +93,18 @@ class Plan:
     def viable(self, merge: Operation, known: Guard) -> list[Value]:
         return [value for value in merge.inputs if _possible(self.guard(value) | known)]
 
+    def open_outcomes(self, merge: Operation, known: Guard) -> list[Guard]:
+        """What is yet to be decided: which input is live, and then which control inputs are."""
+        if len(viable := self.viable(merge, known)) > 1:
+            return [self.guard(value) - known for value in viable]
+        guards = (self.guard(self.unit(node)) for node in merge.after)
+        return [x - known for x in guards if x - known and _possible(x | known)][:1]
+
     def decider(self, merge: Operation, known: Guard) -> Value:
-        """A predicate that tells a Merge's viable inputs apart, and is live given `known`."""
-        viable = self.viable(merge, known)
-        common = set.intersection(*({p for p, _ in self.guard(x) - known} for x in viable))
+        """A predicate that all of a Merge's open outcomes share, and that is live given `known`."""
+        common = set.intersection(*({p for p, _ in x} for x in self.open_outcomes(merge, known)))
         if not (live := [p for p in common if self.guard(p) <= known]):
+            viable = self.viable(merge, known)
             raise malformed(
                 merge,
                 f"its inputs {viable[0].operation} and {viable[1].operation} can be live at once. "
@@ -137,7 +144,7 @@ class Plan:
         guards = [self.guard(value) for value in self.viable(unit, ALWAYS) or unit.inputs[:1]]
         shared = frozenset.intersection(*guards)
         self._require_one_live(unit, shared)
-        return shared.union(*(self._guards[self.unit(node)] for node in unit.after))
+        return shared  # A Merge waits for its control inputs, but a dead one does not kill it.
 
     def _joint(self, nodes: Iterable[Operation]) -> Guard:
         guards = {self.guard(value) for node in nodes for value in node.inputs}

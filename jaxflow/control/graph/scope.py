@@ -75,7 +75,7 @@ class Scope:
         return waiting, readers
 
     def _is_undecided(self, node: Operation) -> bool:
-        return node.kind is Kind.MERGE and len(self.plan.viable(node, self.known)) > 1
+        return node.kind is Kind.MERGE and bool(self.plan.open_outcomes(node, self.known))
 
     def _run(self, unit: Unit) -> None:
         if isinstance(unit, Frame):
@@ -107,10 +107,12 @@ class Scope:
         if isinstance(choice, np.ndarray | np.generic):  # Shape arithmetic has settled it.
             outputs = self._within((predicate, bool(choice)), self.reached).evaluate(wanted)
         else:
+            traced: dict[bool, list[Any]] = {}
 
             def branch(outcome: bool) -> list[Any]:
                 scope = self._within((predicate, outcome), self.reached & (choice == outcome))
-                return [plain(value) for value in scope.evaluate(wanted)]
+                traced[outcome] = [plain(value) for value in scope.evaluate(wanted)]
+                return traced[outcome]
 
             def completed(outcome: bool) -> list[Any]:
                 return list(map(_shaped_like, branches[outcome](), types[not outcome]))
@@ -125,6 +127,7 @@ class Scope:
                         f"its inputs are {change}. Give the branches one shape and dtype.",
                     )
             outputs = jax.lax.cond(choice, lambda: completed(True), lambda: completed(False))
+            outputs = list(map(_agreed, traced[False], traced[True], outputs))
         for number, merge in enumerate(merges):
             self.results[merge] = outputs[2 * number : 2 * number + 2]
 
@@ -140,7 +143,7 @@ class Scope:
             scope = Scope(self.plan, collections.ChainMap(bound), ALWAYS, self.reached)
             predicate = plain(scope.evaluate([loop.test])[0])
             _require_predicate(loop.test.operation, predicate)
-            goes_on = predicate if loop.goes_on[1] else ~predicate
+            goes_on = predicate if loop.goes_on[1] else jnp.logical_not(predicate)
             return scope, goes_on if self.reached is True else goes_on & self.reached
 
         def step(carry: list[Any]) -> list[Any]:
@@ -190,6 +193,14 @@ def _require_predicate(node: Operation, value: Any) -> None:
             f"the predicate is {_type_of(value)}, where a boolean scalar is needed. Compare it, "
             "and reduce an array with any or all.",
         )
+
+
+def _agreed(if_false: Any, if_true: Any, chosen: Any) -> Any:
+    """A size that both branches give stays known at trace time."""
+    known = all(isinstance(x, np.ndarray | np.generic) for x in (if_false, if_true))
+    return (
+        if_true if known and if_true.dtype.kind == "i" and (if_false == if_true).all() else chosen
+    )
 
 
 def _shaped_like(value: Any, other: Any) -> Any:

@@ -27,6 +27,8 @@ from jaxflow.errors import GraphError
 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather"}
 _CARRIERS = {"Const", "IdentityN"}  # They pass on strings for Asserts, and lists, untouched.
+_ARRAY_READS = {f"TensorArray{verb}V3" for verb in ("Read", "Gather", "Concat")}
+_ARRAY_WRITES = {f"TensorArray{verb}V3" for verb in ("Write", "Scatter", "Split")}
 _MAX_LISTED = 3
 
 
@@ -59,6 +61,7 @@ def import_graph_def(
     nodes = needed_by([*placeholders, *(value.operation for value in values)])
     defined = {node: wiring.definitions[node] for node in nodes if node in wiring.definitions}
     _require_small_constants(defined)
+    _require_writes_to_flow(nodes)
     problems = collections.defaultdict(list)
     x64 = False
     for node, definition in defined.items():
@@ -136,6 +139,23 @@ def _require_small_constants(defined: Mapping[Operation, Any]) -> None:
                 node,
                 f"with it the graph's constants take {total:,} bytes, and the limit is "
                 f"{reading.MAX_BYTES:,}. Name it as an input, and pass the array.",
+            )
+
+
+def _require_writes_to_flow(nodes: Sequence[Operation]) -> None:
+    """TensorFlow also shows a read the writes that only a control input puts before it."""
+    pending = [node for node in nodes if node.label in _ARRAY_READS]
+    earlier, flowing = needed_by(pending), set[Operation]()
+    while pending:
+        sources = {value.operation for value in pending.pop().inputs} - flowing
+        flowing |= sources
+        pending += sources
+    for node in earlier:
+        if node.label in _ARRAY_WRITES and node not in flowing:
+            raise malformed(
+                node,
+                "it comes before a read, but its flow reaches none, so the write would be lost. "
+                "Go on with the TensorArray that it returns, as in `array = array.write(...)`.",
             )
 
 

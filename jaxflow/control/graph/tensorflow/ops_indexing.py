@@ -1,6 +1,8 @@
 """Slices, gathers and scatters. Where TensorFlow raises on an index, these give poison."""
 
 import functools
+import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,39 +21,44 @@ from jaxflow.control.graph.tensorflow.table import (
 )
 
 # A slice such as x[i : i + 2, 1:3] has a fixed shape, though its bounds are traced vectors. To see
-# that, Pack notes its entries, and a traced integer plus a constant notes both.
+# that, Pack notes its entries, and arithmetic on a traced integer and constants notes its terms.
 
 
 class _Offset(NamedTuple):
+    """`base * scale + amount`."""
+
     base: Any
+    scale: int
     amount: int
 
 
 def _offset(value: Any) -> _Offset:
     if is_static(value):
-        return _Offset(None, int(value))
-    return value.note if isinstance(value, Noted) else _Offset(value, 0)
+        return _Offset(None, 0, int(value))
+    return value.note if isinstance(value, Noted) else _Offset(value, 1, 0)
 
 
 def _is_index(value: Any) -> bool:
     return not plain(value).ndim and plain(value).dtype in (np.int32, np.int64)
 
 
-def _adding(sign: int, function: Any) -> Any:
-    compute = Op(function)
+def _linear(function: Any) -> Any:
+    compute = Op(lambda x, y: function(jnp.asarray(x), y))
 
-    def add(x: Any, y: Any) -> Any:
+    def noting(x: Any, y: Any) -> Any:
         result = compute({}, x, y).result
-        if not _is_index(result) or is_static(x) == is_static(y) or (sign < 0 and is_static(x)):
+        if not _is_index(result) or is_static(x) == is_static(y):
             return result
-        (base, amount), constant = (_offset(x), y) if is_static(y) else (_offset(y), x)
-        return Noted(result, _Offset(base, amount + sign * int(constant)))
+        a, b = _offset(x), _offset(y)
+        at_0, at_1 = (function(a.scale * n + a.amount, b.scale * n + b.amount) for n in (0, 1))
+        return Noted(result, _Offset(b.base if is_static(x) else a.base, at_1 - at_0, at_0))
 
-    return add
+    return noting
 
 
-op("Add", "AddV2", raw=True)(_adding(1, lambda x, y: jnp.add(x, y)))
-op("Sub", raw=True)(_adding(-1, lambda x, y: jnp.subtract(x, y)))
+op("Add", "AddV2", raw=True)(_linear(operator.add))
+op("Sub", raw=True)(_linear(operator.sub))
+op("Mul", raw=True)(_linear(operator.mul))
 
 _STACK = Op(lambda *arrays, axis: jnp.stack(arrays, axis))
 
@@ -80,6 +87,8 @@ def _slicing(function: Any) -> Any:
 
 
 def _window(x: Any, axis: int, start: Any, size: int) -> Any:
+    if size > x.shape[axis]:  # A loop that never runs is traced all the same.
+        return jnp.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), poison(x), x.dtype)
     inside = (start >= 0) & (start <= x.shape[axis] - size)
     part = jax.lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
     return jnp.where(inside, part, poison(x))
@@ -92,7 +101,7 @@ def _slice(x: Any, *bounds: list[Any]) -> Any:
         start, size = plain(start), integer(size, "size")
         if size == -1:
             size = x.shape[axis] - integer(start, "size")
-        if not is_static(start):
+        if not is_static(start) or size > x.shape[axis] == 0:
             x = _window(x, axis, start, size)
         elif 0 <= start <= x.shape[axis] - size:
             x = jax.lax.slice_in_dim(x, int(start), int(start) + size, axis=axis)
@@ -124,9 +133,10 @@ def _strided_slice(
             index.append(None)
             continue
         size, step = x.shape[axis], integer(stride, "stride")
+        row = plain(begin)  # An axis that shrinks ignores the other masks.
         begin, end = None if bit & begin_mask else begin, None if bit & end_mask else end
         if bit & shrink_axis_mask:
-            x, place = _row(x, axis, np.int32(0) if begin is None else plain(begin))
+            x, place = _row(x, axis, row)
             index.append(place)
         elif all(bound is None or is_static(bound) for bound in (begin, end)):
             first, last = (bound if bound is None else int(bound) for bound in (begin, end))
@@ -145,7 +155,7 @@ def _strided_slice(
 def _row(x: Any, axis: int, place: Any) -> tuple[Any, int]:
     """An array, and where in it the entry at `place` is."""
     size = x.shape[axis]
-    if not is_static(place):
+    if not is_static(place) or not size:
         return _window(x, axis, jnp.where(place < 0, place + size, place), 1), 0
     if not -size <= place < size:
         raise ValueError(f"StridedSlice: index {place} is outside axis {axis} of {x.shape}.")
@@ -155,9 +165,35 @@ def _row(x: Any, axis: int, place: Any) -> tuple[Any, int]:
 def _traced_length(begin: Any, end: Any, step: int) -> int:
     if begin is not None and end is not None and step > 0:
         first, last = _offset(begin), _offset(end)
-        if first.base is last.base:
+        if first.base is last.base and first.scale == last.scale:
             return max(last.amount - first.amount, 0)
     return static(None, "length")
+
+
+@op("Range", raw=True)
+def _range(start: Any, limit: Any, delta: Any) -> Any:
+    if is_static(start) or not _is_index(start):
+        return Op(_static_range)({}, start, limit, delta).result
+    step = integer(delta, "length")
+    offsets = np.arange(0, _traced_length(start, limit, step), step, dtype=delta.dtype)
+    return plain(start) + offsets
+
+
+def _static_range(start: Any, limit: Any, delta: Any) -> Any:
+    first, last, step = (static(x, "length") for x in (start, limit, delta))
+    if not step or (last - first) * step < 0:
+        raise ValueError(f"Range cannot go from {first} to {last} in steps of {step}.")
+    if start.dtype.kind in "iu":
+        count = len(range(first, last, step))
+    else:  # in the op's own precision, as TensorFlow counts
+        count = math.ceil(abs((limit - start) / delta))
+    return start + jnp.arange(count, dtype=start.dtype) * delta
+
+
+def _never_empty(x: Any, axes: Any) -> Any:
+    """JAX refuses to index an empty axis, even in a loop that never runs."""
+    shape = [max(size, axis in axes) for axis, size in enumerate(x.shape)]
+    return jnp.asarray(x) if x.size else jnp.full(shape, poison(x), x.dtype)
 
 
 def _all_inside(indices: Any, sizes: Any) -> Any:
@@ -177,7 +213,7 @@ def _gather(x: Any, indices: Any, axis: Any = None, *, batch_dims: int = 0) -> A
     take: Any = functools.partial(jnp.take, axis=axis - batch_dims, mode="fill")
     for _ in range(batch_dims):
         take = jax.vmap(take)
-    return take(jnp.asarray(x), jnp.where(indices < 0, x.shape[axis], indices))
+    return take(_never_empty(x, [axis]), jnp.where(indices < 0, x.shape[axis], indices))
 
 
 _POLICY = {"bad_indices_policy": ["", "DEFAULT", "ERROR"]}
@@ -186,7 +222,7 @@ _POLICY = {"bad_indices_policy": ["", "DEFAULT", "ERROR"]}
 @op("GatherNd", only=_POLICY)
 def _gather_nd(x: Any, indices: Any) -> Any:
     depth, indices = indices.shape[-1], _wide(indices)
-    rows = jnp.asarray(x)[tuple(jnp.moveaxis(indices, -1, 0))]
+    rows = _never_empty(x, range(depth))[tuple(jnp.moveaxis(indices, -1, 0))]
     rows = jnp.broadcast_to(rows, (*indices.shape[:-1], *x.shape[depth:]))
     return select(_all_inside(indices, x.shape[:depth]), rows, poison(rows))
 
@@ -201,7 +237,8 @@ def _scattering(method: str) -> Any:
     return scatter
 
 
-for _name, _method in {"Update": "set", "Add": "add", "Sub": "subtract"}.items():
+_METHODS = {"Update": "set", "Add": "add", "Sub": "subtract", "Max": "max", "Min": "min"}
+for _name, _method in _METHODS.items():
     op(f"TensorScatter{_name}", only=_POLICY)(_scattering(_method))
 
 
@@ -210,12 +247,24 @@ def _scatter_nd(indices: Any, updates: Any, shape: Any) -> Any:
     return _scattering("add")(jnp.zeros(integers(shape, "shape"), updates.dtype), indices, updates)
 
 
-@op("UnsortedSegmentSum")
-def _segment_sum(x: Any, segments: Any, count: Any) -> Any:
-    count, segments = integer(count, "number of segments"), _wide(segments)
-    rows = jnp.reshape(x, (segments.size, *x.shape[segments.ndim :]))
-    sums = jax.ops.segment_sum(rows, segments.ravel(), count)
-    return jnp.where((segments < count).all(), sums, poison(sums))  # Negative ones are dropped.
+def _by_segment(method: str, start: Any) -> Any:
+    def reduce(x: Any, segments: Any, count: Any) -> Any:
+        count, segments = integer(count, "number of segments"), _wide(segments)
+        empty = jnp.full((count, *x.shape[segments.ndim :]), start(x.dtype), x.dtype)
+        places = empty.at[jnp.where(segments < 0, count, segments)]  # Negative ones are dropped.
+        result = getattr(places, method)(x, mode="drop")
+        return jnp.where((segments < count).all(), result, poison(result))
+
+    return reduce
+
+
+def _limits(dtype: Any) -> Any:
+    return jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
+
+
+op("UnsortedSegmentSum")(_by_segment("add", lambda _: 0))
+op("UnsortedSegmentMax")(_by_segment("max", lambda dtype: _limits(dtype).min))
+op("UnsortedSegmentMin")(_by_segment("min", lambda dtype: _limits(dtype).max))
 
 
 @op("ReverseSequence")

@@ -145,6 +145,33 @@ def _array_concat(_: Any, rows: Any) -> _Joined:
     return _Joined(stacked.reshape(count * length, *rest), np.full(count, length, np.int64))
 
 
+class _JoinedList(NamedTuple):
+    tensor: Any
+    lengths: Any
+
+
+@op("TensorListConcatV2", raw=True)
+def _list_concat(rows: Any, *_: Any) -> _JoinedList:
+    return _JoinedList(*_array_concat(None, rows))
+
+
+def _pieces(values: Any, lengths: Any) -> Any:
+    values, lengths = plain(values), integers(lengths, "lengths")
+    if len(set(lengths)) > 1:
+        raise GraphError(f"it cuts pieces of lengths {lengths}. JAX needs one for all; pad them.")
+    return jnp.reshape(values, (len(lengths), max(lengths, default=0), *values.shape[1:]))
+
+
+@op("TensorArraySplitV3", raw=True)
+def _array_split(_: Any, values: Any, lengths: Any, rows: Any) -> Rows:
+    return _written(rows, _everything(rows), _pieces(values, lengths))
+
+
+@op("TensorListSplit", raw=True)
+def _list_split(values: Any, shape: Any, lengths: Any) -> Rows:
+    return _from_tensor(_pieces(values, lengths), shape)
+
+
 @op("TensorArraySizeV3", "TensorListLength", raw=True)
 def _length(*inputs: Any) -> Any:
     return np.int32(inputs[-1].size)

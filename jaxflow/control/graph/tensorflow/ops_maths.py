@@ -111,7 +111,6 @@ simple(
     Maximum=jnp.maximum,
     Minimum=jnp.minimum,
     Mod=_dividing(jnp.fmod, jnp.fmod),
-    Mul=jnp.multiply,
     MulNoNan=_unless_zero(1, jnp.multiply),
     Neg=jnp.negative,
     OnesLike=jnp.ones_like,
@@ -225,14 +224,35 @@ for _name, _function in {
 _INT64 = np.dtype(np.int64)
 
 
-@op("ArgMax")
-def _arg_max(x: Any, axis: Any, *, output_type: Any = _INT64) -> Any:
-    return lax.argmax(x, range(x.ndim)[integer(axis, "axis")], np.int32).astype(output_type)
+def _place_of(function: Any, worst: float) -> Any:
+    def find(x: Any, axis: Any, *, output_type: Any = _INT64) -> Any:
+        if jnp.issubdtype(x.dtype, jnp.floating):  # TensorFlow passes over NaN.
+            x = jnp.where(jnp.isnan(x), worst, x)
+        return function(x, range(x.ndim)[integer(axis, "axis")], np.int32).astype(output_type)
+
+    return find
 
 
-@op("ArgMin")
-def _arg_min(x: Any, axis: Any, *, output_type: Any = _INT64) -> Any:
-    return lax.argmin(x, range(x.ndim)[integer(axis, "axis")], np.int32).astype(output_type)
+op("ArgMax")(_place_of(lax.argmax, -np.inf))
+op("ArgMin")(_place_of(lax.argmin, np.inf))
+
+
+class _Loss(NamedTuple):
+    loss: Any
+    backprop: Any
+
+
+@op("SoftmaxCrossEntropyWithLogits")
+def _cross_entropy(logits: Any, labels: Any) -> _Loss:
+    return _Loss(-(labels * jax.nn.log_softmax(logits)).sum(-1), jax.nn.softmax(logits) - labels)
+
+
+@op("SparseSoftmaxCrossEntropyWithLogits")
+def _sparse_cross_entropy(logits: Any, labels: Any) -> _Loss:
+    hot = labels[:, None] == jnp.arange(logits.shape[-1], dtype=labels.dtype)
+    spoilt = jnp.where(hot.any(-1, keepdims=True), 0, poison(logits))
+    loss = spoilt[:, 0] - jnp.where(hot, jax.nn.log_softmax(logits), 0).sum(-1)
+    return _Loss(loss, spoilt + jax.nn.softmax(logits) - hot)
 
 
 class _Top(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxflow.control.graph.nodes import plain
 from jaxflow.control.graph.tensorflow.table import integer, integers, op, static
+from jaxflow.errors import GraphError
 
 
 @op("Const", raw=True)
@@ -88,18 +89,6 @@ def _fill(shape: Any, value: Any) -> Any:
     return jnp.full(integers(shape, "shape"), value, value.dtype)
 
 
-@op("Range")
-def _range(start: Any, limit: Any, delta: Any) -> Any:
-    first, last, step = (static(x, "length") for x in (start, limit, delta))
-    if not step or (last - first) * step < 0:
-        raise ValueError(f"Range cannot go from {first} to {last} in steps of {step}.")
-    if start.dtype.kind in "iu":
-        count = len(range(first, last, step))
-    else:  # in the op's own precision, as TensorFlow counts
-        count = math.ceil(abs((limit - start) / delta))
-    return start + jnp.arange(count, dtype=start.dtype) * delta
-
-
 @op("LinSpace")
 def _lin_space(start: Any, stop: Any, count: Any) -> Any:
     return jnp.linspace(start, stop, integer(count, "length"), dtype=start.dtype)
@@ -114,7 +103,11 @@ def _one_hot(indices: Any, depth: Any, on: Any, off: Any, *, axis: int = -1) -> 
 
 @op("Reshape")
 def _reshape(x: Any, shape: Any) -> Any:
-    return jnp.reshape(x, integers(shape, "shape"))
+    sizes = integers(shape, "shape")
+    if 0 in sizes:  # TensorFlow works out a -1 from the sizes that are not zero.
+        rest = math.prod(filter(None, x.shape)) // math.prod(n for n in sizes if n > 0)
+        sizes = [rest if size == -1 else size for size in sizes]
+    return jnp.reshape(x, sizes)
 
 
 @op("BroadcastTo")
@@ -129,7 +122,7 @@ def _expand_dims(x: Any, axis: Any) -> Any:
 
 @op("Squeeze")
 def _squeeze(x: Any, *, squeeze_dims: Any = ()) -> Any:
-    return jnp.squeeze(x, tuple(squeeze_dims) or None)
+    return jnp.squeeze(x, tuple({range(x.ndim)[n] for n in squeeze_dims}) or None)
 
 
 @op("Transpose")
@@ -189,6 +182,38 @@ def _mirror_pad(x: Any, widths: Any, *, mode: str) -> Any:
 @op("ReverseV2")
 def _reverse(x: Any, axes: Any) -> Any:
     return jnp.flip(x, integers(axes, "axis"))
+
+
+@op("Roll")
+def _roll(x: Any, shifts: Any, axes: Any) -> Any:
+    return jnp.roll(x, shifts, integers(axes, "axis"))
+
+
+def _diagonal(offsets: Any) -> int:
+    first, *others = set(integers(offsets, "diagonal"))
+    if others:
+        raise GraphError("a band of several diagonals is not supported. Supply it in custom_ops.")
+    return first
+
+
+@op("MatrixDiagPartV3", idle=["align"])
+def _diagonal_part(x: Any, offsets: Any, _: Any) -> Any:
+    return jnp.diagonal(x, _diagonal(offsets), -2, -1)
+
+
+@op("MatrixSetDiagV3", idle=["align"])
+def _set_diagonal(x: Any, values: Any, offsets: Any) -> Any:
+    offset, places = _diagonal(offsets), np.arange(values.shape[-1])
+    return jnp.asarray(x).at[..., places - min(offset, 0), places + max(offset, 0)].set(values)
+
+
+@op("MatrixDiagV3", idle=["align"])
+def _diagonal_matrix(values: Any, offsets: Any, rows: Any, columns: Any, padding: Any) -> Any:
+    offset, (*batch, length) = _diagonal(offsets), values.shape
+    sizes = [integer(rows, "shape"), integer(columns, "shape")]
+    least = [length - min(offset, 0), length + max(offset, 0)]
+    sizes = [max(least)] * 2 if sizes == [-1, -1] else list(map(max, sizes, least))
+    return _set_diagonal(jnp.full((*batch, *sizes), padding, values.dtype), values, offsets)
 
 
 @op("MatrixBandPart")

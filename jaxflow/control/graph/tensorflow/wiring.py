@@ -1,7 +1,8 @@
 """Turns NodeDefs into a graph's nodes, on demand and without recursion.
 
 Functions are written out in place: While as the nodes of a version 1 loop, If and Case as Switches
-and Merges. Other ops get no function here, so that only those that are needed must be supported.
+and Merges. So is _SwitchN, which freezing makes of a Case. Other ops get no function here, so that
+only those that are needed must be supported.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ _KINDS = {
 }
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _STATEFUL = {"Assert", "While", "If", "Case", "StatefulPartitionedCall"}
-STRUCTURAL = {*_KINDS, *CHECKS, *_CALLS, *_STATEFUL}
+STRUCTURAL = {*_KINDS, *CHECKS, *_CALLS, *_STATEFUL, "_SwitchN"}
 _ARITIES = {Kind.SWITCH: 2, Kind.PLACEHOLDER: 0}
 _SECOND_OUTPUTS = {"output_true", "value_index"}
 _REFERENCE = re.compile(r"([^:]+)(?::([A-Za-z_]\w*))?(?::(\d{1,9}))?")
@@ -79,6 +80,7 @@ class Wiring:
         self._functions = {f.signature.name: f for f in graph_def.library.function}
         self._bodies: dict[str, Mapping[str, tuple[int, Any]]] = {}
         self._names: set[str] = set()
+        self._tests: dict[tuple[Value, int], Value] = {}
         self._unwired: list[Callable[[], None]] = []
 
     def fetch(self, references: Sequence[str]) -> list[Value]:
@@ -146,6 +148,9 @@ class Wiring:
         if functions := self._callees(definition):
             space.made[name] = self._call(space, definition, functions)
             return space.made[name]
+        if definition.op == "_SwitchN":
+            space.made[name] = self._switch_n(space, definition)
+            return space.made[name]
         kind = Kind.CHECK if definition.op in CHECKS else _KINDS.get(definition.op, Kind.APPLY)
         node = self.add(space.prefix + name, kind, label=definition.op, rank=rank)
         space.made[name], self.definitions[node] = node, definition
@@ -162,6 +167,37 @@ class Wiring:
 
         self._unwired.append(wire)
         return node
+
+    def _switch_n(self, space: Namespace, definition: Any) -> _Call:
+        name, count = space.prefix + definition.name, definition.attr["num_outs"].i
+        done = self.add(name, Kind.IDENTITY, label=definition.op)
+        outputs = [self.add(f"{name}/output", Kind.IDENTITY) for _ in range(count)]
+
+        def wire() -> None:
+            inputs, done.after = self._sources(space, definition)
+            if len(inputs) != 2 or not outputs:
+                raise GraphError(f"{done}: it takes 2 inputs, and needs a positive num_outs.")
+            done.inputs = inputs[:1]
+            sides = self._sides(name, done.output(), inputs[1], 0, count)
+            for node, side in zip(outputs, sides, strict=True):
+                node.inputs = [side]
+
+        self._unwired.append(wire)
+        return _Call([node.output() for node in outputs], done)
+
+    def _sides(self, name: str, value: Value, index: Value, low: int, high: int) -> list[Value]:
+        """The value, live for each index in turn. Bisecting keeps many from nesting deeply."""
+        if high - low == 1:
+            return [value]
+        middle = (low + high) // 2
+        if (index, middle) not in self._tests:  # Switches pair up by sharing a predicate.
+            # An index out of range takes the last branch.
+            below = lambda n: Outputs((plain(n) >= 0) & (plain(n) < middle))  # noqa: E731
+            test = self.add(f"{name}/Less", Kind.APPLY, [index], function=below)
+            self._tests[index, middle] = test.output()
+        switch = self.add(f"{name}/Switch", Kind.SWITCH, [value, self._tests[index, middle]])
+        earlier = self._sides(name, switch.output(1), index, low, middle)
+        return earlier + self._sides(name, switch.output(0), index, middle, high)
 
     # Functions
 
@@ -289,24 +325,18 @@ class Wiring:
         functions: list[Any],
         inline: Any,
     ) -> list[Value]:
-        """A Case bisects its branches, so that many of them do not nest deeply."""
-
-        def branches(start: Value, low: int, high: int) -> list[list[Value]]:
-            if high - low == 1:
-                pivot = self.add(f"{name}/branch", Kind.IDENTITY, [start]).output()
-                return [inline(functions[low], pivot, inputs[1:])]
-            middle = (low + high) // 2
-            if op == "If":
-                earlier = self._truth(f"{name}/truth", inputs[:1])
-            else:  # An index out of range takes the last branch.
-                below = lambda n: Outputs((plain(n) >= 0) & (plain(n) < middle))  # noqa: E731
-                earlier = self.add(f"{name}/Less", Kind.APPLY, inputs[:1], function=below).output()
-            switch = self.add(f"{name}/Switch", Kind.SWITCH, [start, earlier])
-            return branches(switch.output(1), low, middle) + branches(
-                switch.output(0), middle, high
-            )
-
-        results = branches(start, 0, len(functions))
+        if not inputs:
+            raise GraphError(f"{op} {name!r}: it has no inputs, and needs one to choose by.")
+        if op == "If":
+            truth = self._truth(f"{name}/truth", inputs[:1])
+            switch = self.add(f"{name}/Switch", Kind.SWITCH, [start, truth])
+            sides = [switch.output(1), switch.output(0)]
+        else:
+            sides = self._sides(name, start, inputs[0], 0, len(functions))
+        results = [
+            inline(function, self.add(f"{name}/branch", Kind.IDENTITY, [side]).output(), inputs[1:])
+            for function, side in zip(functions, sides, strict=True)
+        ]
         if len(set(map(len, results))) > 1:
             raise GraphError(f"{op} {name!r}: its branches return different numbers of values.")
         alternatives = zip(*results, strict=True)
