@@ -16,6 +16,7 @@ from benchmarks.timing import compiled, medians
 
 ROWS, WIDTH, BATCH = 1_000_000, 32, 256
 SAMPLE = 50_000  # Per-element peers read this many rows, and their time is scaled up.
+PASSES = 10  # Vectorised tf.data reads them this often, which spreads the cost of starting it.
 DOCUMENTS, LONGEST, LENGTH = 40_000, 64, 256
 NO_THREADS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
@@ -40,7 +41,8 @@ def vectorised(rows: tf.Tensor, share: float, size: int) -> tf.data.Dataset:
         block = rows[start : start + size]
         return tf.boolean_mask(block, block[:, 0] < share)
 
-    blocks = tf.data.Dataset.range(0, ROWS, size).map(kept, num_parallel_calls=tf.data.AUTOTUNE)
+    blocks = tf.data.Dataset.range(0, ROWS, size).repeat(PASSES)
+    blocks = blocks.map(kept, num_parallel_calls=tf.data.AUTOTUNE)
     return blocks.rebatch(BATCH, drop_remainder=True).prefetch(tf.data.AUTOTUNE)
 
 
@@ -69,7 +71,9 @@ def measure_filter(rows: np.ndarray, share: float) -> None:
     for call in calls.values():
         call()
     times = medians(calls, 7)
-    show(f"filter {share:.0%}", {k: x * (ROWS / SAMPLE if "per" in k else 1) for k, x in times.items()})
+    for name in times:
+        times[name] *= ROWS / SAMPLE if "element" in name else 1 / PASSES if "slices" in name else 1
+    show(f"filter {share:.0%}", times)
 
 
 def documents(count: int) -> jf.data.Masked:
@@ -82,7 +86,8 @@ def measure_pack() -> None:
     padded = documents(DOCUMENTS)
     ragged = [{"tokens": tokens[mask]} for tokens, mask in zip(*padded, strict=True)]
     by_grain = grain.experimental.ConcatThenSplitIterDataset(
-        grain.MapDataset.source(ragged).to_iter_dataset(NO_THREADS), length_struct={"tokens": LENGTH}
+        grain.MapDataset.source(ragged).to_iter_dataset(NO_THREADS),
+        length_struct={"tokens": LENGTH},
     )
     calls = {"Grain, concat then split": partial(exhaust, by_grain)}
     for name, whole in ("jaxflow", False), ("jaxflow, whole documents", True):
@@ -98,7 +103,9 @@ def measure_scaling(name: str, build: Callable[[int], jf.data.Dataset], size: in
         executable, compiling = compiled(summed, ds)
         seconds = medians({name: partial(executable, ds)}, 5)[name]
         scratch = executable.memory_analysis().temp_size_in_bytes
-        print(f"| {name} | {count:,} | {seconds * 1e3:.1f} | {scratch / 1e6:.2f} | {compiling:.1f} |")
+        print(
+            f"| {name} | {count:,} | {seconds * 1e3:.1f} | {scratch / 1e6:.2f} | {compiling:.1f} |"
+        )
 
 
 def random_rows(count: int) -> np.ndarray:

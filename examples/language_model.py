@@ -44,7 +44,9 @@ def main(*paths: Path, steps: int = 1000) -> None:
     splits = [documents(path).split([0.9, 0.1], key=0) for path in paths]
     sources = [train.shuffle(number) for number, (train, _) in enumerate(splits)]
     if len(sources) == 1:
-        typical = np.median([line.mask.sum() for line in jax.device_get(list(sources[0].take(500)))])
+        typical = np.median(
+            [line.mask.sum() for line in jax.device_get(list(sources[0].take(500)))]
+        )
         sources = [
             sources[0].filter(lambda line: line.mask.sum() >= typical),
             sources[0].filter(lambda line: line.mask.sum() <= typical),
@@ -68,7 +70,9 @@ def main(*paths: Path, steps: int = 1000) -> None:
         "bias": jnp.full(WIDTH, 0.1),
         "readout": jnp.zeros((WIDTH, 256)),
     }
-    params, _ = jf.control.run(step, (params, optimizer.init(params)), batches, until_step=steps).carry
+    params, _ = jf.control.run(
+        step, (params, optimizer.init(params)), batches, until_step=steps
+    ).carry
 
     def score(totals: jax.Array, row: dict[str, jax.Array]) -> jax.Array:
         real = row["segment_ids"] > 0

@@ -6,6 +6,10 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Nearly all of the suite's time is compiling. Set XLA_FLAGS, even to nothing, for XLA's defaults.
+_QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+_OLDER = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", f"{_QUICK} --xla_llvm_disable_expensive_passes=true{_OLDER}")
 jax.config.update("jax_num_cpu_devices", 8)
 # A shell starts background jobs with Ctrl-C ignored, and the tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

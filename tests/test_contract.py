@@ -91,8 +91,7 @@ def test_each_shared_verb_on_a_stream(verb):
     "verbs",
     [
         ["shuffle", "filter", "repeat twice", "buffer", "batch padded"],
-        ["flat_map", "window padded", "random_map", "mix"],
-        ["pack whole", "concatenate", "zip endless"],
+        ["scan", "repeat forever"],
     ],
     ids=" ".join,
 )

@@ -77,5 +77,7 @@ def test_both_data_parallel_styles_learn_the_same_weights(capsys):
 def test_the_language_model_learns_from_packed_text(tmp_path, capsys):
     text = "".join(f"{n} is {'odd' if n % 2 else 'even, not odd'}.\r\n" for n in range(300))
     (tmp_path / "numbers.txt").write_text(text)
-    runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](tmp_path / "numbers.txt", steps=40)
+    runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](
+        tmp_path / "numbers.txt", steps=40
+    )
     assert float(re.search(r"(\S+) bits per byte", capsys.readouterr().out)[1]) < 2

@@ -51,6 +51,23 @@ def pipelines():
     }
 
 
+def streams():
+    data = jf.data
+    kept = data.range(90).shuffle(3).filter(lambda x: x % 3 > 0)
+    documents = kept.map(lambda x: data.Masked(x + jnp.arange(6), jnp.arange(6) < x % 7))
+    walk = data.unfold(lambda key: (jax.random.fold_in(key, 1), jax.random.key_data(key)[0]), KEY)
+    totals = kept.scan(lambda total, x: (total + x, total), 0).take_while(lambda x: x < 10**4)
+    return {
+        "buffer": totals.shuffle(2, 6).repeat().random_map(key_bits, 4),
+        "draining": kept.take(7).skip(1).shuffle(5, 8).enumerate(),
+        "windows": data.zip(kept.shard(2, 1).sliding_window(3, 2), walk),
+        "packed": data.mix([documents.pack(8, whole_documents=x).repeat() for x in FLAGS], [1, 2]),
+    }
+
+
+KEY, FLAGS = jax.random.key(0), (False, True)
+
+
 def next_three(iterator):
     return [[leaf.tolist() for leaf in jax.tree.leaves(next(iterator))] for _ in range(3)]
 
@@ -68,6 +85,18 @@ def test_a_stored_handle_gives_its_stored_elements(name, datasets):
     handle, ds = CASES[name]["handle"], datasets[name]
     assert next_three(jf.data.resume(handle, datasets.values())) == CASES[name]["elements"]
     assert ds.to_string_handle(ds.from_string_handle(handle)) == handle
+
+
+STREAM_CASES = json.loads((GOLDEN / "streams_v1.json").read_text())
+
+
+@pytest.mark.parametrize("name", STREAM_CASES)
+def test_a_stored_handle_of_a_stream(name):
+    handle, ds = STREAM_CASES[name]["handle"], streams()[name]
+    assert next_three(jf.data.resume(handle, [ds])) == STREAM_CASES[name]["elements"]
+    iterator = iter(ds)
+    next_three(iterator)
+    assert ds.to_string_handle(iterator.state) == handle
 
 
 def test_a_stored_handle_of_shards_out_of_step():

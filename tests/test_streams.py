@@ -215,7 +215,9 @@ def test_distribute(explicit):
     batches = [first, *spread.iterate(state)]
     assert_same(batches, expected)
     assert all(x.value.sharding.is_equivalent_to(sharding, 1) for x in batches)
-    assert_same(list(ds.iterate(ds.from_string_handle(spread.to_string_handle(state)))), expected[1:])
+    assert_same(
+        list(ds.iterate(ds.from_string_handle(spread.to_string_handle(state)))), expected[1:]
+    )
 
     def add(total, batch):
         return total + batch.value

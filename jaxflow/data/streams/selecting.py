@@ -25,6 +25,7 @@ from jaxflow.data.streams.base import (
     number,
     places,
     require_buffer,
+    row,
     scatter,
 )
 from jaxflow.data.streams.consuming import Progress, consume, input_room
@@ -85,10 +86,8 @@ class Select(Chained):
             entries, keep = self.entries(block, work.position, inputs)
             place = places(inputs * width)
             keep &= (place >= work.offset) & (place < count * width)
-            target = work.kept + jnp.cumsum(keep, dtype=jnp.int32) - 1
-            keep &= target < want
-            kept = jnp.minimum(target[-1] + 1, want)
-            past_last = jnp.where(keep, place + 1, 0).max()
+            ranks, found, past_last = _ranked(keep, want - work.kept)
+            target, kept = work.kept + ranks, work.kept + found
             used, offset = jnp.divmod(jnp.where(kept < want, count * width, past_last), width)
             misses = jnp.where(past_last > 0, (-past_last) // width, work.misses) + count
             done = _Work(
@@ -106,6 +105,25 @@ class Select(Chained):
             lost = (work.kept < want) & (work.misses >= limit)
             fault = jnp.where(lost, number(Fault.NOTHING_FOUND), fault)
         return Pulled(work.block, work.kept, (work.position, work.offset, inner), fault)
+
+
+def _ranked(keep: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """How many kept entries precede each; how many there are, up to `limit`; and where those end.
+
+    Counting the bits of 32-bit words takes a third of the time of a cumsum over the entries.
+    """
+    bit = jnp.arange(32, dtype=jnp.uint32)[None]
+    flags = jnp.pad(keep, (0, -len(keep) % 32)).reshape(-1, 32).astype(jnp.uint32)
+    words = (flags << bit).sum(1, jnp.uint32, keepdims=True)
+    ends = jnp.cumsum(jax.lax.population_count(words), 0, jnp.int32)
+
+    def preceding(words: jax.Array, ends: jax.Array) -> jax.Array:
+        return ends - jax.lax.population_count(words >> bit).astype(jnp.int32)
+
+    found = jnp.minimum(ends[-1, 0], limit)
+    last = (ends < found).sum(dtype=jnp.int32)
+    within = (preceding(*row((words[:, None], ends[:, None]), last)) < found).sum(dtype=jnp.int32)
+    return preceding(words, ends).reshape(-1)[: len(keep)], found, 32 * last + within
 
 
 @pytree
