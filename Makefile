@@ -9,7 +9,7 @@ demo: $(VENV)/.has-examples
 	$(VENV)/bin/python examples/forecast.py
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .

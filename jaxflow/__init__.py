@@ -7,6 +7,7 @@ from jaxflow.errors import (
     HandleError,
     Interrupted,
     OutOfRangeError,
+    ReadError,
     StaleIncarnationError,
     StreamError,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "HandleError",
     "Interrupted",
     "OutOfRangeError",
+    "ReadError",
     "StaleIncarnationError",
     "StreamError",
     "control",

@@ -22,6 +22,15 @@ class StreamError(ValueError):
     """From `fold` or `run`, the work done before that."""
 
 
+class ReadError(RuntimeError):
+    """An element on the host could not be read or decoded, or does not fit the dataset's spec."""
+
+    index: int = 0
+    """Its number in the source, or in the input of `host_map`."""
+    result: Any = None
+    """From `fold` or `run`, the work done before it."""
+
+
 class GraphError(ValueError):
     """A dataflow graph is malformed, unreadable, or needs something that is not supported."""
 

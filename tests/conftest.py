@@ -1,3 +1,4 @@
+import collections
 import os
 import signal
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Nearly all of the suite's time is compiling. Set XLA_FLAGS, even to nothing, for XLA's defaults.
-_QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+_QUICK = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 _OLDER = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", f"{_QUICK} --xla_llvm_disable_expensive_passes=true{_OLDER}")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -20,6 +21,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("contract", "helpers")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        type=int,
+        help="run every SAMPLE-th case of each parametrized test, and no test marked slow",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if step := config.getoption("sample"):
+        cases = collections.defaultdict(list)
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                cases[item.path, item.originalname].append(item)
+        items[:] = [item for same in cases.values() for item in same[::-step]]
 
 
 @pytest.fixture

@@ -234,6 +234,7 @@ def finish(checkpoint_dir, every):
         return message
 
 
+@pytest.mark.slow
 def test_twenty_kills_change_no_bit(tmp_path):
     moments, torn = random.Random(0), 0
     for attempt in range(20):

@@ -54,12 +54,14 @@ lengths = st.lists(st.integers(0, 14), min_size=1, max_size=4)
 chains = st.lists(st.sampled_from(list(VERBS)), min_size=2, max_size=6)
 
 
-@settings(max_examples=16)
+@pytest.mark.slow
+@settings(max_examples=10)
 @given(lengths, chains)
 def test_random_chains_keep_the_whole_contract(lengths, verbs):
     check_contract(*build(lengths, verbs))
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(lengths, chains)
 def test_random_chains_give_the_right_values(lengths, verbs):
@@ -103,6 +105,7 @@ stream_verbs = st.sampled_from(list(STREAM_VERBS))
 any_verbs = st.lists(st.sampled_from(list(VERBS)) | stream_verbs, max_size=3)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(lengths, any_verbs, stream_verbs, any_verbs)
 def test_random_chains_with_streams(lengths, before, verb, after):

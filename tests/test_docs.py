@@ -61,6 +61,7 @@ def test_the_forecaster_beats_its_baseline(tmp_path, capsys):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_dlinear_reproduces_the_paper(third_party_data, capsys):
     output = run_example("dlinear.py", third_party_data / "data/ETTh1.csv", capsys)
     assert "8209 training, 2785 validation and 2785 test windows" in output
@@ -74,6 +75,7 @@ def test_both_data_parallel_styles_learn_the_same_weights(capsys):
     assert float(re.search(r"in a weight: (\S+)", output)[1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_language_model_learns_from_packed_text(tmp_path, capsys):
     text = "".join(f"{n} is {'odd' if n % 2 else 'even, not odd'}.\r\n" for n in range(300))
     (tmp_path / "numbers.txt").write_text(text)

@@ -56,6 +56,7 @@ def test_long_searches_and_many_blocks_through_two_filters():
     assert (int(total), ds.done(state), ints(ds)) == (digest_of(expected), True, expected.tolist())
 
 
+@pytest.mark.slow
 def test_windows_match_tensorflows():
     """Cases with the same window share a program, because the length is a closed-over array."""
     by_shape = collections.defaultdict(list)

@@ -20,6 +20,7 @@ def window(case):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", sorted({case["n"] for case in CASES}))
 def test_windows_are_tensorflows(n):
     cases = [case for case in CASES if case["n"] == n]

@@ -10,8 +10,9 @@ from jaxflow._carry import require_structure, require_unchanged
 from jaxflow._tracing import AnyFunction, once_per_function
 from jaxflow.control._parts import Parts, separate
 from jaxflow.control._ties import tie, untie
-from jaxflow.data._reading import AnyState, Pipeline, fold_elements
+from jaxflow.data._reading import AnyState, Pipeline, fold_elements, is_on_host
 from jaxflow.data._spec import Element, Spec
+from jaxflow.data.host.loading import fold_loaded
 from jaxflow.data.indexed.blocks import affordable, element_from
 from jaxflow.data.streams.base import Stream
 
@@ -23,7 +24,9 @@ class Compiled(NamedTuple):
     step: AnyFunction
     """`(parts, element) -> (parts, metrics)`"""
     chunk: AnyFunction
-    """`(parts, operator, state, steps) -> (parts, state, metrics)`, with `capacity` metric rows"""
+    """`(parts, operator, state, steps) -> (parts, state, metrics)`, with `capacity` metric rows.
+
+    For host data, `(parts, operator, loaded plans, span) -> (parts, metrics)`."""
 
 
 @once_per_function
@@ -54,9 +57,10 @@ def compiled(user_step: AnyFunction) -> Compiled:
             )
             return jax.tree.map(_as_strong_as, before, after), rows, count + 1
 
-        (parts, rows, _), state = fold_elements(
-            record, (parts, blank, jnp.uint32(0)), operator, state, steps
-        )
+        start = parts, blank, jnp.uint32(0)
+        if not isinstance(operator, Stream) and is_on_host(operator):
+            return fold_loaded(record, start, operator, state, steps)[:2]
+        (parts, rows, _), state = fold_elements(record, start, operator, state, steps)
         return parts, state, rows
 
     return Compiled(step, chunk)

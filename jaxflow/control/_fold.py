@@ -16,7 +16,7 @@ from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import reading, wide
 from jaxflow.data.streams.base import Stream
-from jaxflow.errors import StreamError
+from jaxflow.errors import ReadError, StreamError
 
 Carry = TypeVar("Carry")
 
@@ -62,7 +62,7 @@ def fold(
     if is_stream and not is_tracing():
         try:
             _reading.consumed("fold", operator, state)
-        except StreamError as error:
+        except (StreamError, ReadError) as error:
             error.result = result
             raise
     return result

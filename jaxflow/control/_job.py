@@ -4,21 +4,24 @@ import dataclasses
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from jaxflow._tracing import AnyFunction
 from jaxflow.control._checkpoints import Checkpoints
 from jaxflow.control._chunk import capacity, compiled, element_type
 from jaxflow.control._interrupts import interrupts_deferred
 from jaxflow.control._metrics import MetricsLog
-from jaxflow.control._parts import Parts, settle
+from jaxflow.control._parts import Parts, placed_with, settle
 from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
 from jaxflow.data._placing import replicate
 from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data._spec import Spec
+from jaxflow.data.host.loading import Block, Loader
 from jaxflow.data.indexed import reading, wide
+from jaxflow.data.indexed.base import Operator
 from jaxflow.data.streams.base import Stream
-from jaxflow.errors import StreamError
+from jaxflow.errors import ReadError, StreamError
 
 Carry = TypeVar("Carry")
 
@@ -58,6 +61,8 @@ class Job:
         checkpoints: Checkpoints | None,
     ) -> None:
         self._compiled, self._operator, self._checkpoints = compiled(step), operator, checkpoints
+        self._loader: Loader | None = None
+        self._block: Block | None = None
         element = element_type(operator)
         parts = settle(
             tie(carry),
@@ -69,21 +74,24 @@ class Job:
         if checkpoints is not None:
             parts, state = checkpoints.restore(parts) or (parts, state)
         self.first_step = self._saved_step = _reading.consumed("run", operator, state)
-        self.done = _Done(self.first_step, parts, replicate(state, operator.sharding))
+        state = placed_with((parts.arrays, operator), replicate(state, operator.sharding))
+        self.done = _Done(self.first_step, parts, state)
 
     def advance(self, steps: int) -> int:
-        """Takes that many steps, unless a stream ends first. Returns how many it took."""
+        """Takes up to that many steps, and says how many. None means that a stream has ended."""
         (step, parts, state), operator = self.done, self._operator
         if not isinstance(operator, Stream):
             if step == operator.size:
                 raise reading.past_the_end("run", operator.outline)
             steps = min(steps, operator.size - step)
+            if _reading.is_on_host(operator):
+                return self._advance_loaded(operator, steps)
         count = replicate(wide.words_of(steps), operator.sharding)
         parts, state, rows = self._compiled.chunk(parts, operator, state, count)
         taken = wide.int_of(state.position) - step
         try:
             _reading.consumed("run", operator, state)
-        except StreamError:
+        except (StreamError, ReadError):
             if taken:  # Again up to the fault, for a state that can be saved.
                 self.advance(taken)
             raise
@@ -91,6 +99,27 @@ class Job:
             self._log.write(step - self.first_step, taken, rows)
             self.done = _Done(step + taken, jax.block_until_ready(parts), state)
         return taken
+
+    def _advance_loaded(self, operator: Operator, steps: int) -> int:
+        """Goes at most to the end of a block, while the next is being read."""
+        step, parts, _ = self.done
+        self._loader = self._loader or Loader(operator)
+        if self._block is None or step == self._block.stop:
+            self._block = self._loader.block_from(step)
+        plans, start, stop = self._block
+        steps = min(steps, stop - step)
+        span = replicate(
+            np.array([step - start, step - start + steps], np.int32), operator.sharding
+        )
+        parts, rows = self._compiled.chunk(parts, operator, plans, span)
+        state = reading.state_at(operator, step + steps)
+        self._log.write(step - self.first_step, steps, rows)
+        self.done = _Done(step + steps, jax.block_until_ready(parts), state)
+        return steps
+
+    def close(self) -> None:
+        """Stops reading ahead."""
+        self._loader = self._block = None
 
     def save(self) -> None:
         step, parts, state = self.done

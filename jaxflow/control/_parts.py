@@ -93,7 +93,7 @@ def settle(carry: Any, step: Callable[[Parts], Parts], data: Any) -> Parts:
     moving = [not any(isinstance(key, GetAttrKey) for key in path) for path in paths]
     parts = separate(carry, moving)
     while True:
-        parts = _placed_with(data, parts)
+        parts = dataclasses.replace(parts, arrays=placed_with(data, parts.arrays))
         after = step(parts)
         if after.fixed != parts.fixed:
             for path, old, new in zip(paths, parts.fixed, after.fixed, strict=True):
@@ -112,15 +112,14 @@ def settle(carry: Any, step: Callable[[Parts], Parts], data: Any) -> Parts:
         parts = dataclasses.replace(parts, arrays=arrays)
 
 
-def _placed_with(data: Any, parts: Parts) -> Parts:
-    """If any input is committed to devices, results will be; so the whole carry starts there."""
-    for leaf in [*parts.arrays, *jax.tree.leaves(data)]:
+def placed_with(others: Any, tree: Any) -> Any:
+    """If any input is committed to devices, results will be; so what is fed back starts there."""
+    for leaf in jax.tree.leaves((tree, others)):
         if isinstance(leaf, jax.Array) and leaf.committed:
             place = leaf.sharding
             put: Any = replicate if isinstance(place, jax.NamedSharding) else jax.device_put
-            arrays = [x if x.committed else put(x, place) for x in parts.arrays]
-            return dataclasses.replace(parts, arrays=arrays)
-    return parts
+            return jax.tree.map(lambda x: x if x.committed else put(x, place), tree)  # noqa: B023
+    return tree
 
 
 def _promoted(array: jax.Array, after: Any) -> jax.Array:

@@ -74,7 +74,7 @@ def run(
     job = Job(step, carry, operator, ds.init() if state is None else state, checkpoints)
     try:
         bar = Progress(progress and team.leads, job.first_step, last_step)
-        with contextlib.closing(bar):
+        with contextlib.closing(bar), contextlib.closing(job):
             _drive(job, team, last_step, every, callback, bar)
         return job.result()
     except KeyboardInterrupt as cause:

@@ -10,9 +10,11 @@ from jaxflow.data._constructors import (
     zip,
 )
 from jaxflow.data._dataset import Dataset
+from jaxflow.data._host import from_iterable, from_npy, from_source
 from jaxflow.data._masked import Masked, masked_mean
 from jaxflow.data._multi_device import MultiDeviceIterator
 from jaxflow.data._resume import resume
+from jaxflow.data._tables import from_csv, from_parquet, from_table
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import State
 from jaxflow.data.indexed.shards import ShardState
@@ -28,7 +30,13 @@ __all__ = [
     "StreamState",
     "concatenate",
     "from_arrays",
+    "from_csv",
+    "from_iterable",
+    "from_npy",
+    "from_parquet",
     "from_segments",
+    "from_source",
+    "from_table",
     "masked_mean",
     "mix",
     "range",

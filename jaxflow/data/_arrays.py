@@ -47,7 +47,7 @@ def narrowed(culprit: str, value: Any) -> jax.Array:
     array = np.asarray(value)
     _require_numbers(culprit, array)
     result = np.empty(array.shape, _dtype(array))
-    _copy_checked(culprit, array, result)
+    copy_checked(culprit, array, result)
     return jnp.asarray(result)
 
 
@@ -92,10 +92,13 @@ def _require_exact_columns(culprit: str, frame: Any, array: np.ndarray[Any, Any]
             )
 
 
-def _require_numbers(culprit: str, array: np.ndarray[Any, Any]) -> None:
-    dtype = array.dtype
+def is_numeric(dtype: np.dtype[Any]) -> bool:
     numeric = dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
-    if not numeric or dtype.char in "gG":  # long doubles
+    return numeric and dtype.char not in "gG"  # long doubles
+
+
+def _require_numbers(culprit: str, array: np.ndarray[Any, Any]) -> None:
+    if not is_numeric(dtype := array.dtype):
         raise TypeError(
             f"{culprit} has dtype {dtype}, which JAX cannot hold. "
             "Convert it to integers, floats or booleans, or leave it out."
@@ -130,30 +133,37 @@ def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
         return jnp.concatenate([narrowed(*piece) for piece in pieces])
 
     # Always a buffer of our own: the device may alias it, and users overwrite theirs.
-    joined = _aligned_empty((sum(map(len, arrays)), *first.shape[1:]), _dtype(first))
+    joined = aligned_empty((sum(map(len, arrays)), *first.shape[1:]), _dtype(first))
     start = 0
     for culprit, array in pieces:
-        _copy_checked(culprit, np.asarray(array), joined[start : start + len(array)])
+        copy_checked(culprit, np.asarray(array), joined[start : start + len(array)])
         start += len(array)
     placed = isinstance(first, jax.Array) and first.committed and first.is_fully_replicated
     return jax.device_put(joined, getattr(first, "sharding", None) if placed else None)
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+def aligned_empty(
+    shape: tuple[int, ...], dtype: np.dtype[Any], make: Any = np.empty
+) -> np.ndarray[Any, Any]:
     nbytes = math.prod(shape) * dtype.itemsize
-    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    raw = make(nbytes + _ALIGNMENT, np.uint8)
     offset = -raw.ctypes.data % _ALIGNMENT
     return raw[offset : offset + nbytes].view(dtype).reshape(shape)
 
 
-def _copy_checked(culprit: str, source: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) -> None:
+def copy_checked(culprit: str, source: np.ndarray[Any, Any], target: np.ndarray[Any, Any]) -> None:
     def refuse(value: Any, remedy: str) -> ValueError:
         return ValueError(
             f"{culprit} holds {value}, which does not fit {target.dtype}. {remedy}, "
             "or keep 64 bits with jax.config.update('jax_enable_x64', True)."
         )
 
-    if source.size and source.dtype.kind in "iu" and target.itemsize < source.itemsize:
+    if (
+        source.size
+        and source.dtype.kind in "iu"
+        and target.dtype.kind in "iu"
+        and not np.can_cast(source.dtype, target.dtype)
+    ):
         limits = np.iinfo(target.dtype)
         for extreme in (int(source.min()), int(source.max())):
             if not limits.min <= extreme <= limits.max:

@@ -9,7 +9,7 @@ import jax
 from jaxflow.data._arguments import function, reals, whole_number
 from jaxflow.data._dataset import Dataset, assembled, operator_of
 from jaxflow.data._reading import Pipeline
-from jaxflow.data._recipe import source_stage, stage
+from jaxflow.data._recipe import source_stage, stage, vocabulary_of
 from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import combine, sources
 from jaxflow.data.streams import combine as streams
@@ -122,6 +122,8 @@ def _combined(
         operator = builders[0](parts)
     earlier = (each for dataset in inputs for each in dataset._recipe)
     recipe = (*earlier, stage(verb, inputs=len(inputs), **settings))
+    if verb != "zip":
+        vocabulary_of(verb, recipe)
     return assembled(operator, recipe, shardings.pop() if shardings else None)
 
 

@@ -1,5 +1,6 @@
 """`Dataset`: chained verbs, as a thin front over a tree of operators."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,13 +20,12 @@ from jaxflow.data._arguments import (
 from jaxflow.data._placing import replicate
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data._recipe import Recipe, Stage, stage
+from jaxflow.data._recipe import Recipe, Stage, stage, vocabulary_of
 from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import (
     cache,
     distribute,
     order,
-    reading,
     split,
     wide,
     windows,
@@ -113,7 +113,7 @@ class Dataset:
             raise TypeError(f"ds[i]: got {index}. For a range, use ds.take(stop).skip(start).")
         if type(index) is not int:
             index = integer_scalar("ds[i]", "the index", index, minimum=-MAX_COUNT)
-        return reading.element_at(_verbs.indexed_only("ds[i]", self._reader), index)
+        return _reading.element_at(_verbs.indexed_only("ds[i]", self._reader), index)
 
     @property
     def element_spec(self) -> Element:
@@ -123,6 +123,11 @@ class Dataset:
         (4, 3)
         """
         return self._operator.outline.spec.tree()
+
+    @property
+    def vocabulary(self) -> dict[str, tuple[Any, ...]]:
+        """For each categorical column of a table, the value that each code stands for."""
+        return vocabulary_of("vocabulary", self._recipe)
 
     def __repr__(self) -> str:
         outline = self._operator.outline
@@ -296,6 +301,20 @@ class Dataset:
         f, words = function("random_map", "f", f), key_words("random_map", key)
         last = stage("random_map", f, key=words)
         return self._then(_verbs.random_map(self._operator, f, words), last)
+
+    def host_map(self, f: Callable[[Any], Any], *, threads: int | None = None) -> "Dataset":
+        """Applies a Python function, such as a decoder, on a pool of threads and in order.
+
+        It gets the source's own objects, or else NumPy arrays, and runs once now for the shapes.
+
+        >>> [int(x) for x in jf.data.range(3).host_map(lambda n: len(str(10**n)))]
+        [1, 2, 3]
+        """
+        f = function("host_map", "f", f)
+        threads = min(32, (os.cpu_count() or 1) + 4) if threads is None else threads
+        threads = whole_number("host_map", "threads", threads, minimum=1)
+        operator = _verbs.host_map(self._operator, f, threads, _reading.first_element)
+        return self._then(operator, stage("host_map", f))
 
     def enumerate(self) -> "Dataset":
         """`(position, element)` pairs.

@@ -5,13 +5,16 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxflow._tracing import is_tracing
 from jaxflow.data import _handles
 from jaxflow.data._placing import replicate
 from jaxflow.data._recipe import Recipe
 from jaxflow.data._spec import Element
+from jaxflow.data.host import loading
+from jaxflow.data.host.iterator import HostIterator
 from jaxflow.data.indexed import distribute, loop, wide
 from jaxflow.data.indexed import reading as indexed
-from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.base import History, Operator
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.streams import devices, stored
 from jaxflow.data.streams import reading as streams
@@ -55,7 +58,28 @@ def consumed(verb: str, pipeline: Pipeline, state: AnyState) -> int:
 def next_element(pipeline: Pipeline, state: AnyState) -> tuple[Element, AnyState]:
     if isinstance(pipeline, Stream):
         return streams.next_element(pipeline, state)
+    if is_on_host(pipeline) and not is_tracing():
+        position = indexed.consumed("next", pipeline.outline, state)
+        if position < pipeline.size:
+            return loading.element_at(pipeline, position), indexed.state_at(pipeline, position + 1)
     return indexed.next_element(pipeline, state)
+
+
+def first_element(pipeline: Pipeline) -> Element:
+    return next_element(pipeline, start(pipeline))[0]
+
+
+def element_at(operator: Operator, index: int | jax.Array) -> Element:
+    lowest = 0 if operator.outline.endless else -operator.size
+    inside = isinstance(index, int) and lowest <= index < operator.size
+    if inside and is_on_host(operator) and not is_tracing():
+        return loading.element_at(operator, int(index) % operator.size)
+    return indexed.element_at(operator, index)
+
+
+def is_on_host(pipeline: Pipeline) -> bool:
+    """Whether this is indexed data whose rows can be read ahead, with no callback."""
+    return isinstance(pipeline, Operator) and History.ON_HOST in pipeline.outline.history
 
 
 def is_done(pipeline: Pipeline, state: AnyState) -> jax.Array:
@@ -67,7 +91,7 @@ def is_done(pipeline: Pipeline, state: AnyState) -> jax.Array:
 def iterator(dataset: Any, pipeline: Pipeline, state: AnyState) -> Iterator:
     if isinstance(pipeline, Stream):
         return StreamIterator(dataset, pipeline, state)
-    return Iterator(dataset, pipeline, state)
+    return (HostIterator if is_on_host(pipeline) else Iterator)(dataset, pipeline, state)
 
 
 def fold_elements(

@@ -1,7 +1,9 @@
 """How a dataset was built, in the user's terms. Handles record this rather than the operators,
 so that the operators can change without changing the stored format."""
 
+import dataclasses
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -23,6 +25,7 @@ class Stage:
     words: dict[str, Any]
     """Settings that are uint32 arrays. They are leaves, so a new value never retraces."""
     function: Pinned | None = static()
+    vocabulary: tuple[tuple[str, tuple[Any, ...]], ...] = static(default=())
 
     def fields(self) -> dict[str, Any]:
         """Every setting as a concrete value, in the order that handles store them."""
@@ -46,10 +49,22 @@ def stage(verb: str, function: AnyFunction | None = None, /, **settings: Any) ->
     return Stage(verb, fixed, words, None if function is None else Pinned(function))
 
 
-def source_stage(source: Operator) -> Stage:
+def source_stage(source: Operator, vocabulary: Mapping[str, Any] | None = None) -> Stage:
     lengths, digest = source.segments().lengths, None
     if len(lengths) > 1:  # Digested once, here, so that handles take constant time.
         first_bytes = hashlib.sha256(lengths.astype(">i8").tobytes()).digest()[:8]
         digest = tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
     spec = source.outline.spec
-    return stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
+    own = stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
+    return dataclasses.replace(own, vocabulary=tuple((vocabulary or {}).items()))
+
+
+def vocabulary_of(verb: str, recipe: Recipe) -> dict[str, tuple[Any, ...]]:
+    found: dict[str, tuple[Any, ...]] = {}
+    for name, values in (entry for each in recipe for entry in each.vocabulary):
+        if found.setdefault(name, values) != values:
+            raise ValueError(
+                f"{verb}: the codes of column {name!r} mean {found[name]!s:.100} in one input and "
+                f"{values!s:.100} in another. Read the tables in one call, and split the result."
+            )
+    return found

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxflow.data._reading import Pipeline
+from jaxflow.data.host import iterables, operators
 from jaxflow.data.indexed import batch as indexed_batch
 from jaxflow.data.indexed import combine, maps, order, slicing
 from jaxflow.data.indexed import windows as indexed_windows
@@ -50,6 +51,7 @@ def _streaming(build: Callable[..., S]) -> Callable[..., S]:
 batch = _either(indexed_batch.batch, grouping.batch)
 enumerate_elements = _either(combine.enumerate_elements, stream_maps.enumerate_elements)
 epoch = _either(order.epoch, stream_order.epoch)
+host_map = _either(operators.host_map, iterables.host_map)
 map_elements = _either(maps.map_elements, stream_maps.map_elements)
 random_map = _either(maps.random_map, stream_maps.random_map)
 repeat = _either(order.repeat, stream_order.repeat)

@@ -38,6 +38,8 @@ class History(enum.Flag):
     VARIES = enum.auto()  # another epoch gives other elements, or another order
     RESHUFFLES = enum.auto()  # ... because of a shuffle that no endless repeat has absorbed
     CUTS_SHUFFLE = enum.auto()  # take or skip chose from such a shuffle
+    ON_HOST = enum.auto()  # some rows are read or computed by Python
+    UNDECODED = enum.auto()  # the elements are not arrays yet
 
 
 class Outline(NamedTuple):
@@ -74,6 +76,8 @@ def derive(
 ) -> Outline:
     """The outline of an operator over `inputs`; what is not given is as in the first."""
     first = inputs[0].outline
+    for each in inputs if spec is not None or len(inputs) > 1 else ():
+        require_decoded(verb, each.outline)
     size = first.size if size is None else size
     endless = first.endless if endless is None else endless
     if size > MAX_COUNT and not endless:
@@ -99,6 +103,14 @@ def derive(
         history |= operator.outline.history & ~loses
     spec = first.spec if spec is None else spec
     return Outline(min(size, MAX_COUNT), spec, endless, history, depth, operators)
+
+
+def require_decoded(verb: str, outline: Outline) -> None:
+    if History.UNDECODED in outline.history:
+        raise TypeError(
+            f"{verb}: the source's elements hold text, bytes or other objects that are not arrays. "
+            "Turn them into numbers with host_map first."
+        )
 
 
 ENDLESS_REMEDY = (
@@ -136,6 +148,34 @@ class Request:
 
     def at(self, index: jax.Array, **changes: Any) -> "Request":
         return dataclasses.replace(self, index=index, **changes)
+
+
+@pytree
+class Lookup:
+    """The part of a plan that the host carries out."""
+
+    index: jax.Array
+    """As words."""
+    needed: jax.Array
+    inner: Plan
+    owner: Any = static()
+    run: int | None = static()
+
+
+def is_lookup(plan: Plan) -> bool:
+    return isinstance(plan, Lookup)
+
+
+def only_where(wanted: jax.Array, plan: Plan) -> Plan:
+    """Spares the host the rows that would be discarded. `wanted` covers the plan's leading axes."""
+
+    def narrowed(part: Any) -> Any:
+        if not isinstance(part, Lookup):
+            return part
+        needed = part.needed & jnp.expand_dims(wanted, range(wanted.ndim, part.needed.ndim))
+        return dataclasses.replace(part, needed=needed, inner=only_where(wanted, part.inner))
+
+    return jax.tree.map(narrowed, plan, is_leaf=is_lookup)
 
 
 @pytree
@@ -184,6 +224,12 @@ class Unary(Operator):
         if not self.upstream.segments().is_plain:
             raise lost_by(verb)
         return Segments.of([self.size])
+
+
+def inputs_of(operator: Operator) -> list[Operator]:
+    fields = [getattr(operator, name, ()) for name in ("upstream", "inputs")]
+    parts = jax.tree.leaves(fields, is_leaf=lambda x: isinstance(x, Operator))
+    return [part for part in parts if isinstance(part, Operator)]
 
 
 def lost_by(verb: str) -> BoundariesLost:

@@ -28,7 +28,7 @@ def cache(upstream: Operator) -> Operator:
     require_row_count("cache", upstream.size)
 
     def stored() -> Operator:
-        return Arrays(derive("cache", [upstream]), _compute_all(upstream))
+        return Arrays(derive("cache", [upstream], loses=History.ON_HOST), _compute_all(upstream))
 
     try:
         segments = upstream.segments()

@@ -22,6 +22,7 @@ from jaxflow.data.indexed.base import (
     Request,
     derive,
     lost_by,
+    only_where,
 )
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.wide import u64
@@ -54,6 +55,9 @@ class Choice(Operator):
 
     inputs: tuple[Operator, ...]
 
+    def planned(self, chosen: jax.Array, parts: list[Plan]) -> Plan:
+        return chosen, [only_where(chosen == number, part) for number, part in enumerate(parts)]
+
     def assemble(self, plan: Plan, axes: int) -> Element:
         chosen, parts = plan
 
@@ -77,7 +81,7 @@ class Concatenate(Choice):
             within = jnp.maximum(request.index, u64(start)) - u64(start)
             parts.append(operator.locate(request.at(jnp.minimum(within, u64(operator.size - 1)))))
             start += operator.size
-        return chosen, parts
+        return self.planned(chosen, parts)
 
     def segments(self) -> Segments:
         return segments.chain([operator.segments() for operator in self.inputs], self.size)
@@ -94,7 +98,7 @@ class Blend(Choice):
         drawn, is_second = interleave(request.index, self.share, self.size)
         first, second = self.inputs
         parts = [first.locate(request.at(request.index - drawn)), second.locate(request.at(drawn))]
-        return is_second.astype(jnp.int32), parts
+        return self.planned(is_second.astype(jnp.int32), parts)
 
     def segments(self) -> Segments:
         raise lost_by("mix")

@@ -39,7 +39,7 @@ class Iterator:
         return reading.state_at(self._operator, self._consumed)
 
     def __copy__(self) -> "Iterator":
-        return Iterator(self.dataset, self._operator, self.state)
+        return type(self)(self.dataset, self._operator, self.state)
 
     def __iter__(self) -> Self:
         return self

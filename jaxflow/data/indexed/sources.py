@@ -77,10 +77,11 @@ class Range(Operator):
         return Segments.of([self.size])
 
 
-def arrays(verb: str, trees: Sequence[Element]) -> Operator:
-    tree, lengths = join_rows(verb, trees)
-    source = Arrays(Outline(sum(lengths), Spec.of(tree, skip_axes=1)), tree)
-    return with_segments(verb, source, Segments.of(lengths))
+def arrays(verb: str, trees: Sequence[Element], lengths: Any = None) -> Operator:
+    """One segment for each tree, unless `lengths` divides the rows otherwise."""
+    tree, own = join_rows(verb, trees)
+    source = Arrays(Outline(sum(own), Spec.of(tree, skip_axes=1)), tree)
+    return with_segments(verb, source, Segments.of(own if lengths is None else lengths))
 
 
 def counter(verb: str, size: int, endless: bool = False) -> Operator:

@@ -6,6 +6,7 @@ therefore never holds a block, and each reader picks the block size that suits i
 
 import abc
 import enum
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jaxflow.data._arguments import MAX_COUNT
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed.base import History, Outline, derive
+from jaxflow.errors import ReadError
 
 MAX_BUFFER = 2**27
 """The most elements in a batch, a window's span or a shuffle buffer."""
@@ -31,6 +33,23 @@ class Fault(enum.IntEnum):
     UNEQUAL_LENGTHS = 3
     EMPTY_MIX = 4
     UNCOUNTABLE = 5
+    UNREADABLE = 6
+    """Any number from here on also says which error on the host it was."""
+
+
+_RECENT_ERRORS: dict[int, Exception] = {}
+_error_numbers = itertools.count()
+
+
+def remembered(error: Exception) -> int:
+    """A fault that stands for an error from a callback, which compiled code cannot carry."""
+    fault = Fault.UNREADABLE + next(_error_numbers) % 64
+    _RECENT_ERRORS[fault] = error
+    return fault
+
+
+def recalled(fault: int) -> Exception:
+    return _RECENT_ERRORS.get(fault) or ReadError("The stream failed to read on the host.")
 
 
 class Pulled(NamedTuple):

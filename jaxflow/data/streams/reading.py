@@ -16,7 +16,7 @@ from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import wide
 from jaxflow.data.indexed.base import ENDLESS_REMEDY
 from jaxflow.data.indexed.blocks import affordable
-from jaxflow.data.streams.base import Fault, Stream, number, row
+from jaxflow.data.streams.base import Fault, Stream, number, recalled, row
 from jaxflow.data.streams.selecting import SEARCH_BYTES, SEARCH_ELEMENTS
 from jaxflow.errors import OutOfRangeError, StreamError
 
@@ -84,6 +84,8 @@ def require_state(verb: str, stream: Stream, state: Any) -> None:
 def raise_for(verb: str, fault: Any, position: Any) -> None:
     if code := int(jax.device_get(fault)):
         count = wide.int_of(position)
+        if code >= Fault.UNREADABLE:
+            raise recalled(code)
         if code == Fault.OVERRUN:
             raise OutOfRangeError(
                 f"{verb}: compiled code read past the end of this stream with this state, and got "

@@ -1,6 +1,5 @@
 """Streams with no stream before them."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,9 +11,9 @@ from jaxflow.data._arguments import MAX_COUNT
 from jaxflow.data._function import Function
 from jaxflow.data._pytree import pytree
 from jaxflow.data.indexed import blocks, wide
-from jaxflow.data.indexed.base import Operator, Outline
+from jaxflow.data.indexed.base import Operator, Outline, inputs_of, only_where
 from jaxflow.data.indexed.segments import BoundariesUnknown
-from jaxflow.data.streams.base import Fault, Past, Pulled, Stream, number, set_row
+from jaxflow.data.streams.base import Fault, Past, Pulled, Stream, number, places, set_row
 from jaxflow.data.streams.functions import trace_step
 
 
@@ -32,7 +31,8 @@ class InOrder(Stream):
         if not operator.size:
             return Pulled(self.blank(room), number(), state, number())
         count = jnp.minimum(want, wide.until(operator.size, state))
-        block = operator.assemble(blocks.plan_from(operator, state, room, epoch), 1)
+        plans = only_where(places(room) < count, blocks.plan_from(operator, state, room, epoch))
+        block = operator.assemble(plans, 1)
         fault = jnp.where((count < want) & self.outline.endless, number(Fault.UNCOUNTABLE), 0)
         return Pulled(block, count, wide.plus(state, count), fault)
 
@@ -59,9 +59,7 @@ def as_stream(operator: Operator | Stream) -> Stream:
 def _longest(operator: Operator) -> int:
     if not operator.outline.endless:
         return operator.size
-    fields = [getattr(operator, field.name) for field in dataclasses.fields(operator)]
-    parts = jax.tree.leaves(fields, is_leaf=lambda x: isinstance(x, Operator))
-    return max((_longest(x) for x in parts if isinstance(x, Operator)), default=0)
+    return max(map(_longest, inputs_of(operator)), default=0)
 
 
 @pytree

@@ -1,0 +1,100 @@
+"""Datasets whose rows stay on the host until they are needed."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.data._arrays import is_numeric
+from jaxflow.data._dataset import Dataset
+from jaxflow.data._recipe import source_stage, stage
+from jaxflow.data._spec import Spec, require_same
+from jaxflow.data.host import iterables, operators, readers
+from jaxflow.data.host.paths import files
+from jaxflow.data.indexed.base import History, Outline
+
+
+def from_npy(paths: Any) -> Dataset:
+    """The rows of `.npy` files (a path, a list or a glob), memory-mapped and joined as one series.
+
+    For raw files, such as tokens, pass an `np.memmap` or a list of them. The elements and handles
+    are those of `from_arrays` on the same rows.
+
+    >>> import tempfile
+    >>> with tempfile.NamedTemporaryFile() as file:
+    ...     np.arange(6, dtype=np.uint16).tofile(file)
+    ...     tokens = np.memmap(file.name, np.uint16, mode="r")
+    ...     jf.data.from_npy(tokens).sliding_window(3)[2].tolist()
+    [2, 3, 4]
+    """
+    listed = paths if isinstance(paths, list | tuple) and paths else [paths]
+    each = ([x] if isinstance(x, np.ndarray) else files("from_npy", x) for x in listed)
+    opened = [readers.File.of(source) for sources in each for source in sources]
+    for file in opened:
+        if not file.rows.ndim or not is_numeric(file.rows.dtype):
+            raise ValueError(
+                f"from_npy: {file.name} holds {file.rows.dtype}{list(file.rows.shape)}. Save "
+                "numbers or booleans, with rows along axis 0."
+            )
+    dtypes = (jax.dtypes.canonicalize_dtype(x.rows.dtype.newbyteorder("=")) for x in opened)
+    specs = [
+        Spec.of(jax.ShapeDtypeStruct(file.rows.shape[1:], dtype))
+        for file, dtype in zip(opened, dtypes, strict=True)
+    ]
+    require_same("from_npy", "file", specs)
+    size = sum(len(file.rows) for file in opened)
+    return _source(Outline(size, specs[0], history=History.ON_HOST), readers.Files(opened))
+
+
+def from_source(source: Any) -> Dataset:
+    """Anything with `__len__` and `__getitem__`, such as a Hugging Face or PyTorch dataset.
+
+    Its first element is read now, for the shapes. If elements are not numbers of one shape, call
+    `host_map` next, or after verbs that only select and reorder.
+
+    >>> ds = jf.data.from_source(["a", "bb", "ccc"]).skip(1).host_map(len)
+    >>> [int(x) for x in ds]
+    [2, 3]
+    """
+    if isinstance(source, np.ndarray) and is_numeric(source.dtype):
+        return from_npy(source)
+    has_access = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    if (
+        not has_access
+        or isinstance(source, str | bytes | Mapping | Dataset)
+        or hasattr(source, "iloc")
+    ):
+        raise TypeError(
+            f"from_source: got {type(source).__name__}. Pass something indexed by row number; for "
+            "a dict of splits, one split. See also from_iterable, from_table and from_npy."
+        )
+    operators.require_an_element("from_source", len(source))
+    reader = readers.Objects(source)
+    spec, history = operators.described(reader.items([0])[0])
+    return _source(Outline(len(source), spec, history=history), reader)
+
+
+def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Any) -> Dataset:
+    """A stream of what a generator function or a tf.data pipeline yields.
+
+    It resumes by starting again and passing over what was consumed, so each start must yield the
+    same elements.
+
+    >>> ds = jf.data.from_iterable(lambda: (n * n for n in range(5)))
+    >>> [batch.tolist() for batch in ds.batch(2, drop_remainder=True)]
+    [[0, 1], [4, 9]]
+    """
+    make = getattr(make_iterator, "as_numpy_iterator", make_iterator)
+    if isinstance(make, Iterator) or not callable(make):
+        raise TypeError(
+            f"from_iterable: got {type(make).__name__}, which cannot be started again. Pass a "
+            "function that returns a new iterator: the generator function, without calling it."
+        )
+    stream = iterables.from_iterable(make)
+    return Dataset(stream, (stage("iterable", spec=stream.outline.spec),))
+
+
+def _source(outline: Outline, reader: readers.Reader) -> Dataset:
+    source = operators.HostRows(outline, reader)
+    return Dataset(source, (source_stage(source),))

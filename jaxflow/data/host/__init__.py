@@ -1,0 +1,1 @@
+"""Data that stays on the host: files, Python objects and untraced functions."""

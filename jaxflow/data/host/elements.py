@@ -1,0 +1,77 @@
+"""Turns Python objects into arrays of one spec, with every value intact."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data._arrays import aligned_empty, copy_checked, is_numeric
+from jaxflow.data._spec import Element, Spec
+from jaxflow.errors import ReadError
+
+_KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+
+
+def _as_arrays(item: Any) -> Element:
+    """A list counts as an array here, since that is how most sources hand out numbers."""
+    return jax.tree.map(np.asarray, item, is_leaf=lambda part: isinstance(part, list))
+
+
+def spec_of(item: Any) -> Spec | None:
+    """None if the item holds text, bytes or anything else that is not numbers."""
+    try:
+        leaves, structure = jax.tree.flatten(_as_arrays(item))
+    except (ValueError, TypeError):  # ragged lists
+        return None
+    if not leaves or not all(is_numeric(leaf.dtype) for leaf in leaves):
+        return None
+    dtypes = (jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")) for leaf in leaves)
+    return Spec(structure, tuple(zip((leaf.shape for leaf in leaves), dtypes, strict=True)))
+
+
+def blank(spec: Spec, *leading: int) -> list[np.ndarray[Any, Any]]:
+    return [aligned_empty((*leading, *shape), dtype, np.zeros) for shape, dtype in spec.leaves]
+
+
+def stacked(items: Sequence[Any], numbers: Sequence[int], spec: Spec, origin: str) -> list[Any]:
+    """Each leaf of the items along a new axis. `numbers` are their places, for errors."""
+    columns = blank(spec, len(items))
+    for row, (item, number) in enumerate(zip(items, numbers, strict=True)):
+        try:
+            leaves, structure = jax.tree.flatten(_as_arrays(item))
+            if structure != spec.structure or not all(map(_fits, leaves, spec.leaves)):
+                raise ValueError(
+                    f"it is {spec_of(item) or repr(item)!s:.200}, but the first was {spec}. Give "
+                    "all one structure, shape and dtype, by padding or converting in host_map."
+                )
+            for leaf, column in zip(leaves, columns, strict=True):
+                copy_checked("it", leaf, column[row, ...])
+        except (ValueError, TypeError) as error:
+            raise unreadable(f"Element {number:,} of {origin}: {error}", number) from None
+    return columns
+
+
+def _fits(leaf: np.ndarray[Any, Any], expected: tuple[Any, Any]) -> bool:
+    shape, dtype = expected
+    if leaf.shape != shape:
+        return False
+    return leaf.dtype == dtype or (is_numeric(leaf.dtype) and _kind(leaf.dtype) <= _kind(dtype))
+
+
+def _kind(dtype: Any) -> int:
+    return next(number for number, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
+
+
+def unreadable(message: str, index: int) -> ReadError:
+    error = ReadError(message)
+    error.index = int(index)
+    return error
+
+
+def failure(origin: str, number: int, cause: Exception) -> ReadError:
+    message = f"Element {number:,} of {origin}: {type(cause).__name__}: {cause!s:.500}"
+    error = unreadable(message, number)
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,181 @@
+"""What a host source reads from: memory-mapped files, or any object with random access."""
+
+import abc
+import dataclasses
+import math
+import mmap
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxflow._tracing import AnyFunction
+from jaxflow.data._arrays import copy_checked
+from jaxflow.data._spec import Spec
+from jaxflow.data.host import elements, workers
+
+Array = np.ndarray[Any, Any]
+
+
+class Reader(abc.ABC):
+    """Compared by identity, as a static part of a dataset."""
+
+    def __deepcopy__(self, memo: Any) -> "Reader":
+        return self
+
+    @abc.abstractmethod
+    def read(self, starts: Array, run: int, spec: Spec) -> list[Array]:
+        """For each leaf, `run` rows from each start, with shape `(len(starts), run, ...)`."""
+
+    @abc.abstractmethod
+    def items(self, indices: list[int]) -> list[Any]:
+        """The rows as the source holds them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    name: str
+    rows: Array
+    mapping: mmap.mmap | None
+    end: int
+    """The byte after the last row."""
+
+    @classmethod
+    def of(cls, source: Path | Array) -> "File":
+        try:
+            rows = (
+                source if isinstance(source, np.ndarray) else np.lib.format.open_memmap(source, "r")
+            )
+        except (ValueError, EOFError) as error:
+            raise ValueError(
+                f"from_npy: {source} is cut short, or is no .npy file of numbers ({error}). For a "
+                "raw file, pass np.memmap(path, dtype, mode='r')."
+            ) from error
+        whole: Any = rows
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if not isinstance(whole.base, mmap.mmap) or not isinstance(whole, np.memmap):
+            return cls("the array", rows, None, 0)
+        return cls(str(whole.filename), np.asarray(rows), whole.base, whole.offset + whole.nbytes)
+
+    def read(self, starts: Array, run: int) -> Array:
+        rows = self.rows
+        # Touching a mapped page that the file no longer has would kill the process.
+        if self.mapping is not None and (lost := self.end - self.mapping.size()) > 0:
+            whole = len(rows) - math.ceil(lost / rows.strides[0]) if rows.flags.c_contiguous else 0
+            if (beyond := starts[starts + run > whole]).size:
+                raise elements.unreadable(
+                    f"Row {(row := max(beyond[0], whole)):,} of {self.name}: the file has been cut "
+                    "short since it was opened. Restore it, and resume from the last position.",
+                    row,
+                )
+        shape = len(rows) - run + 1, run, *rows.shape[1:]
+        return np.lib.stride_tricks.as_strided(rows, shape, rows.strides[:1] + rows.strides)[starts]
+
+
+class Files(Reader):
+    """Arrays joined along axis 0."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = [file for file in files if len(file.rows)]
+        self.bounds = np.cumsum([0, *(len(file.rows) for file in self.files)], dtype=np.int64)
+
+    def read(self, starts: Array, run: int, spec: Spec) -> list[Array]:
+        if len(self.files) == 1:
+            return [self._within(0, starts, run, spec)]
+        (result,) = elements.blank(spec, len(starts), run)
+        first, last = (
+            np.searchsorted(self.bounds, x, "right") - 1 for x in (starts, starts + run - 1)
+        )
+        for number in np.unique(first[first == last]):
+            chosen = (first == number) & (last == number)
+            result[chosen] = self._within(number, starts[chosen] - self.bounds[number], run, spec)
+        for place in np.flatnonzero(first != last):
+            result[place] = self.read(starts[place] + np.arange(run), 1, spec)[0][:, 0]
+        return [result]
+
+    def _within(self, number: int, starts: Array, run: int, spec: Spec) -> Array:
+        file = self.files[number]
+        rows = file.read(starts, run)
+        if rows.dtype == spec.leaves[0][1]:
+            return rows
+        (result,) = elements.blank(spec, len(starts), run)
+        try:
+            copy_checked("it", rows, result)
+        except ValueError:
+            for place, offset in np.ndindex(len(starts), run):
+                row, at = starts[place] + offset, (place, offset, ...)
+                try:
+                    copy_checked(f"Row {row:,} of {file.name}", rows[at], result[at])
+                except ValueError as error:
+                    raise elements.unreadable(str(error), row) from None
+        return result
+
+    def items(self, indices: list[int]) -> list[Any]:
+        numbers = np.searchsorted(self.bounds, indices, "right") - 1
+        within = np.array(indices, np.int64) - self.bounds[numbers]
+        return [
+            self.files[n].read(x, 1)[0, 0] for n, x in zip(numbers, within[:, None], strict=True)
+        ]
+
+
+class ItemReader(Reader):
+    origin: str
+
+    def read(self, starts: Array, run: int, spec: Spec) -> list[Array]:
+        wanted, inverse = np.unique(starts[:, None] + np.arange(run), return_inverse=True)
+        indices = wanted.tolist()
+        columns = elements.stacked(self.items(indices), indices, spec, self.origin)
+        return [column[inverse.reshape(len(starts), run)] for column in columns]
+
+
+class Objects(ItemReader):
+    """Anything with `__len__` and `__getitem__`. It is never read from two threads at once."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.origin = source, f"the {type(source).__name__}"
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> Any:
+        return Objects, (self.source,)
+
+    def items(self, indices: list[int]) -> list[Any]:
+        with self._lock:
+            if len(indices) > 1 and callable(many := getattr(self.source, "__getitems__", None)):
+                try:
+                    if len(items := list(many(indices))) == len(indices):
+                        return items
+                except Exception:  # Reading one at a time will show where.
+                    pass
+            return workers.in_order(self._item, indices, threads=1)
+
+    def _item(self, index: int) -> Any:
+        try:
+            return self.source[index]
+        except Exception as error:
+            raise elements.failure(self.origin, index, error) from error
+
+
+@dataclasses.dataclass(eq=False)
+class Decoded(ItemReader):
+    reader: Reader
+    function: AnyFunction
+    threads: int
+    origin: str = "host_map"
+
+    def items(self, indices: list[int]) -> list[Any]:
+        return decoded(self.function, self.reader.items(indices), indices, self.threads)
+
+
+def decoded(
+    function: AnyFunction, items: list[Any], numbers: Sequence[int], threads: int
+) -> list[Any]:
+    def call(pair: tuple[int, Any]) -> Any:
+        try:
+            return function(pair[1])
+        except Exception as error:
+            raise elements.failure("host_map", pair[0], error) from error
+
+    return workers.in_order(call, list(zip(numbers, items, strict=True)), threads)

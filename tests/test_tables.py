@@ -1,0 +1,252 @@
+import datetime
+import gzip
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxflow as jf
+from jaxflow.data import from_csv, from_parquet, from_table
+
+ROWS = [
+    ["day", "shop", "sold", "price", "open"],
+    ["2024-01-13", "b", "3", "1.5", "true"],
+    ["2024-01-02", "a", "5", "", "false"],
+    ["2024-02-01", "a", "7", "NA", "true"],
+    ["2024-01-01", "b", "1", "-2.25e1", "true"],
+]
+EXPECTED = {
+    "sold": np.int32([1, 5, 3, 7]),
+    "price": np.float32([-22.5, np.nan, 1.5, np.nan]),
+    "open": np.array([True, False, True, True]),
+}
+
+
+def text(rows=ROWS, separator=",", end="\n"):
+    return "".join(separator.join(row) + end for row in rows)
+
+
+def dated(spelling):
+    days = (datetime.date.fromisoformat(row[0]) for row in ROWS[1:])
+    return text(
+        [
+            ROWS[0],
+            *([x.strftime(spelling), *row[1:]] for x, row in zip(days, ROWS[1:], strict=True)),
+        ]
+    )
+
+
+def columns_of(ds):
+    return {name: np.asarray(x) for name, x in ds.batch(len(ds))[0].items()}
+
+
+def assert_columns(ds, expected):
+    actual = columns_of(ds)
+    assert actual.keys() == expected.keys()
+    for name, column in expected.items():
+        np.testing.assert_array_equal(actual[name], column, name, strict=True)
+
+
+@pytest.fixture
+def csv(tmp_path):
+    def read(contents, name="it's [1].csv", **options):
+        path = tmp_path / name
+        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return from_csv(path, **options)
+
+    return read
+
+
+SAME = {
+    "clean": text(),
+    "BOM and CRLF": "\ufeff" + text(end="\r\n"),
+    "mixed line ends": text(ROWS[:2], end="\r\n") + text(ROWS[2:]).rstrip(),
+    "semicolons": text(separator=";"),
+    "tabs": text(separator="\t"),
+    "quotes": text([[f'"{cell}"' for cell in row] for row in ROWS]),
+    "spaces": text(separator=" , "),
+    "blank rows": "\n" + text(ROWS[:2]) + "\n,,,,\n" + text(ROWS[2:]) + "\n\n",
+    "a line of spaces": text(ROWS[:3]) + "   \n" + text(ROWS[3:]),
+    "spaces and semicolons": "Sales, by shop\n"
+    + text(ROWS[:3], ";")
+    + "  \n"
+    + text(ROWS[3:], ";"),
+    "title": "Sales\n\n" + text(),
+    "padded title": "Sales,,,,\nMade:,2024,,,\n,,,,\n" + text(),
+    "trailing commas": text(end=",\n"),
+    "a line break in a cell": text().replace(",b,", ',"b\n, c",'),
+    "capitals": text().replace("day", "Day").replace("true", "TRUE"),
+    "day first": dated("%d.%m.%Y"),
+    "month first": dated("%m/%d/%y %I:%M %p"),
+    "month names": dated('"%B %d, %Y"'),
+    "slashes": dated("%Y/%m/%d"),
+    "offsets": dated("%Y-%m-%dT%H:%M:%S+02:00"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_a_file_as_users_save_it_reads_like_a_clean_one(form, csv):
+    assert_columns(csv(SAME[form], time="day"), EXPECTED)
+
+
+def test_gzip(csv):
+    assert_columns(csv(gzip.compress(text().encode()), "a.csv.gz", time="day"), EXPECTED)
+
+
+AMBIGUOUS = {
+    "decimal commas": (
+        text(separator=";").replace(".", ","),
+        "column 'price', data row 1, is '1,5'.*decimal=','",
+        {"decimal": ","},
+    ),
+    "units": (
+        text([ROWS[0], ["", "", "pcs", "EUR", ""], *ROWS[1:]]),
+        r"column 'sold', data row 1, is 'pcs'.*skip_rows=\[1\]",
+        {"skip_rows": [1]},
+    ),
+    "totals": (text() + "Total,,16,-21,\n", "'day', data row 5, is 'Total'", {"skip_rows": [-1]}),
+    "text": (
+        text().replace("NA", "?"),
+        r"'price', data row 3, is '\?'.*missing=",
+        {"missing": "?"},
+    ),
+    "a cut row": (text() + "2024-03-01,a", "data row 5.*fewer cells", {"skip_rows": [5]}),
+    "a long row": (text() + "2024-03-01,a,1,2,5,true\n", "more cells", {"skip_rows": [5]}),
+    "day or month": (
+        dated("%d/%m/%Y").replace("13/", "12/"),
+        "'day', data row 1, is '12/01/2024'.*date_format=",
+        {"date_format": "%d/%m/%Y"},
+    ),
+    "latin-1": (
+        text().replace("b,", "é,").encode("latin-1"),
+        "Line: 2.*encoding=",
+        {"encoding": "latin-1"},
+    ),
+    "utf-16": (text().encode("utf-16"), "encoding=", {"encoding": "utf-16"}),
+}
+
+
+@pytest.mark.parametrize("form", AMBIGUOUS)
+def test_an_ambiguous_file_names_the_cell_and_the_option_that_settles_it(form, csv):
+    contents, message, options = AMBIGUOUS[form]
+    with pytest.raises(ValueError, match=message):
+        csv(contents, time="day")
+    assert_columns(csv(contents, time="day", **options), EXPECTED)
+
+
+@pytest.mark.parametrize("last", ["Total,,16,-21,", ",,16,-21,", "Average,,4,,"])
+def test_totals_are_noticed_though_no_time_is_read(last, csv):
+    with pytest.raises(ValueError, match=r"'sold', data row 5.*skip_rows=\[-1\]"):
+        csv(text() + last)
+    assert len(csv(text() + last, skip_rows=[])) == 5
+
+
+def test_types_hold_for_rows_far_beyond_the_first(csv):
+    head = "n,late,note\n" + "1,,\n" * 30_000
+    columns = columns_of(csv(head + "1.5,2,hello\n"))
+    assert {name: x[-1] for name, x in columns.items()} == {"n": 1.5, "late": 2}
+    with pytest.raises(ValueError, match="'n', data row 30,001, is 'x'"):
+        csv(head + "x,2,\n")
+
+
+def test_integers_are_never_rounded(csv):
+    with pytest.raises(
+        ValueError, match="'id', data row 1, is '16777217', which a float would round"
+    ):
+        csv("id,x\n16777217,1\n,2\n")
+    with pytest.raises(ValueError, match="holds 9007199254740993, which does not fit int32"):
+        csv("id\n9007199254740993\n")
+    assert columns_of(csv('n\n"1,234"\n5\n', thousands=","))["n"].tolist() == [1234, 5]
+
+
+def test_narrow_and_headless_files(csv):
+    assert_columns(csv("x\n1\n\n2\n"), {"x": np.int32([1, 2])})
+    assert_columns(
+        csv("1,2.5\n3,4\n"), {"column0": np.int32([1, 3]), "column1": np.float32([2.5, 4])}
+    )
+    assert_columns(csv(",x\n0,5\n1,6\n"), {"column0": np.int32([0, 1]), "x": np.int32([5, 6])})
+    with pytest.raises(ValueError, match="decimal=','"):
+        csv("x\n1,5\n2,5\n")
+    assert columns_of(csv("x\n1,5\n2,5\n", delimiter=";", decimal=","))["x"].tolist() == [1.5, 2.5]
+
+
+def test_groups_gaps_and_categories(csv):
+    def pairs(**options):
+        ds = csv(text(), time="day", group="shop", categorical="shop", columns=["sold"], **options)
+        assert ds.shuffle(0).vocabulary == {"shop": ("a", "b")}
+        return [(x["shop"].tolist(), x["sold"].tolist()) for x in ds.sliding_window(2)]
+
+    assert pairs() == [([0, 0], [5, 7]), ([1, 1], [1, 3])]
+    for gap in "12 days", datetime.timedelta(29), np.timedelta64(2, "W"):
+        assert pairs(max_gap=gap) == [([1, 1], [1, 3])]
+    steps = csv("t,x\n9,3\n1,1\n2,2\n", time="t", max_gap=1)
+    assert [x["x"].tolist() for x in steps.sliding_window(2)] == [[1, 2]]
+    with pytest.raises(ValueError, match="codes of column 'c' mean"):
+        jf.data.concatenate([csv(f"c\n{name}\n", categorical="c") for name in "xy"])
+
+
+def test_many_files(tmp_path):
+    (tmp_path / "m10.csv").write_text("b;a\n5;6\n")
+    (tmp_path / "m9.csv").write_text("a,b\n1,2\n3,4\n")
+    assert columns_of(from_csv(tmp_path / "m*.csv"))["a"].tolist() == [1, 3, 6]
+    assert len(from_csv(tmp_path / "m*.csv", group="filename").sliding_window(2)) == 1
+    (tmp_path / "m11.csv").write_text("a\n1\n")
+    with pytest.raises(ValueError, match=r"m11.csv has the numeric columns \['a'\]"):
+        from_csv(tmp_path / "m*.csv")
+
+
+def test_frames_and_parquet_with_names_that_look_like_sql(tmp_path):
+    import polars
+    import pyarrow
+
+    name = 'x"; DROP TABLE frame; -- $path'
+    frame = pd.DataFrame(
+        {"day": pd.to_datetime([row[0] for row in ROWS[1:]]), "shop": list("baab")}
+    )
+    frame = frame.assign(**{k: x[[2, 1, 3, 0]] for k, x in EXPECTED.items()}, **{name: 0.5})
+    expected = EXPECTED | {name: np.full(4, 0.5, np.float32)}
+    frame.to_parquet(tmp_path / "a'b.parquet")
+    assert_columns(from_parquet(tmp_path / "*.parquet", time="day"), expected)
+    for table in frame.set_index("day"), polars.from_pandas(frame), pyarrow.table(frame):
+        assert_columns(from_table(table, time="day"), expected)
+
+
+def test_real_series(third_party_data):
+    paths = [third_party_data / "data/ETTh1.csv", *(third_party_data / "data/nab").glob("*.csv")]
+    for path in paths:
+        frame = pd.read_csv(path)
+        time = frame.columns[0]
+        frame = frame.sort_values(time, kind="stable").drop(columns=time)
+        narrow = {k: x.to_numpy("f" if x.dtype.kind == "f" else "i") for k, x in frame.items()}
+        assert_columns(from_csv(path, time=time), narrow)
+    assert len(paths) == 10
+
+
+@pytest.mark.parametrize(
+    ("contents", "options", "message"),
+    [
+        ("", {}, "has no rows"),
+        (text(), {"time": "when"}, r"no columns named 'when'; they are \['day', "),
+        (text(), {"columns": ["shop"]}, "'shop', data row 1, is 'b'.*categorical="),
+        (text(), {"max_gap": 3}, "need a time column"),
+        (text(), {"time": "day", "max_gap": 3}, "'90 minutes'"),
+        (text(), {"skip_rows": [9]}, "has 4 data rows"),
+        ("a,a\n1,2\n", {}, "2 columns named 'a'"),
+        ("a,b\nx,y\n", {}, "no numeric column"),
+        ('a,b\n1,x\n2,"y\n3,z\n4,z\n', {}, "quote"),
+    ],
+)
+def test_misuse_is_named(contents, options, message, csv):
+    with pytest.raises(ValueError, match=message):
+        csv(contents, **options)
+
+
+def test_foreign_files_and_a_missing_extra(monkeypatch):
+    with pytest.raises(FileNotFoundError, match="no local file"):
+        from_parquet("s3://bucket/a.parquet")
+    with pytest.raises(ValueError, match="of that format"):
+        from_parquet(__file__)
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    with pytest.raises(ImportError, match="tables extra"):
+        from_csv(__file__)
