@@ -153,6 +153,48 @@ def test_the_search_limit_is_exact_and_outlasts_a_pass(monkeypatch):
     assert ints(jf.data.range(20_000).repeat().filter(lambda x: x == 7).take(2)) == [7, 7]
 
 
+def test_the_search_limit_outlasts_a_pass_of_a_stream(monkeypatch):
+    monkeypatch.setattr(selecting, "SEARCH_ELEMENTS", 2000)
+    rows = jf.data.range(9000).batch(3000)
+    for ds in rows.repeat().unbatch(), counter().take(9000).repeat():
+        assert ints(ds.filter(lambda x: x == 7).take(2)) == [7, 7]
+    regrouped = rows.repeat().unbatch().batch(9).filter(lambda x: x[0] < 0)
+    assert regrouped._operator.search_limit == 2000
+
+
+def test_numbering_an_empty_repeat_ends():
+    assert list(jf.data.range(9).filter(never).repeat().enumerate()) == []
+
+
+def test_enumerate_with_64_bits():
+    with jax.enable_x64():
+        numbered = jf.data.range(5).filter(odd).enumerate()
+        assert [(n.dtype, n, x) for n, x in numbered] == [(np.int64, 0, 1), (np.int64, 1, 3)]
+
+
+def test_unbatch_keeps_an_empty_document_that_has_a_label():
+    tokens = np.array([[1, 2], [0, 0], [3, 0], [4, 5]])
+    ds = jf.data.from_arrays((Masked(tokens, tokens > 0), np.arange(4)))
+    assert_same(list(ds.batch(2).unbatch()), list(ds))
+    flagged = jf.data.from_arrays((Masked(tokens, tokens > 0), tokens)).unbatch()
+    assert [int(x) for _, x in flagged] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_pack_takes_any_nonzero_mask_entry_as_true(whole):
+    tokens = np.array([[1, 2], [0, 0], [3, 0]])
+    (row,) = jf.data.from_arrays(Masked(tokens, tokens)).pack(4, whole_documents=whole)
+    assert (row["tokens"].tolist(), row["segment_ids"].tolist()) == ([1, 2, 3, 0], [1, 1, 2, 0])
+
+
+def test_shards_refuse_the_state_of_another_dataset():
+    datasets = jf.data.range(9), jf.data.range(9).filter(odd), counter()
+    for it, other in itertools.permutations(map(MultiDeviceIterator, datasets), 2):
+        for call in it.next, it.to_string_handle, jax.jit(it.next):
+            with pytest.raises(ValueError, match="another dataset"):
+                call(other.init())
+
+
 def test_no_partial_batch_or_buffer_is_flushed_at_a_fault():
     broken = FAULTS["zip ended before another"]()
     for ds in broken.batch(4, False), broken.shuffle(0, 8), broken.sliding_window(4, 1, 1, False):
@@ -296,6 +338,7 @@ def test_export(platform):
         (lambda s: s.scan(lambda c, x: (c[None], x), 0), TypeError, r"int32\[\] to int32\[1\]"),
         (lambda s: s.unbatch(), ValueError, "needs a leading axis"),
         (lambda s: s.pack(4), ValueError, "one row of tokens"),
+        (lambda s: s.map(lambda x: Masked(x[None], None)).pack(4), ValueError, "of one shape"),
         (lambda s: s.next(jf.data.range(1).init()), TypeError, "state has type State"),
         (lambda s: fold(jnp.add, 0, s.repeat()), ValueError, "endless"),
         (lambda _: jf.data.range(3).shuffle(0, 8), ValueError, "Leave buffer_size out"),

@@ -17,7 +17,7 @@ from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._placing import replicate
 from jaxflow.data._reading import Pipeline, held_bytes
 from jaxflow.data._recipe import Recipe, stage
-from jaxflow.data._spec import Element, spec_mismatch
+from jaxflow.data._spec import Element, Spec, spec_mismatch
 from jaxflow.data.indexed import reading, shards, wide
 from jaxflow.data.indexed.iterator import refuse_in_trace
 from jaxflow.data.indexed.reading import State
@@ -87,6 +87,7 @@ class MultiDeviceIterator:
         count, outline = len(self.devices), self._operator.outline
         if is_tracing():
             self._require_state("next", state)
+            self._require_streams("next", state)
             return _step_in_trace(self._operator, state, count)
         if isinstance(self._operator, Stream):
             element, after = self._round("next", state)
@@ -253,6 +254,15 @@ class MultiDeviceIterator:
                 "MultiDeviceIterator's init, next or from_string_handle."
             )
 
+    def _require_streams(self, verb: str, state: ShardState) -> None:
+        own = streams.state_spec(self._operator) if isinstance(self._operator, Stream) else None
+        given = None if state.streams is None else Spec.of(state.streams, state.words.ndim - 1)
+        if given != own:
+            raise ValueError(
+                f"{verb}: the state is of another dataset. Use a state with the "
+                "MultiDeviceIterator that it came from."
+            )
+
     def _positions(self, verb: str, state: ShardState) -> Positions:
         self._require_state(verb, state)
         local, count = _local_shards(self.devices), len(self.devices)
@@ -265,6 +275,7 @@ class MultiDeviceIterator:
                 f"{verb}: a state of shape {state.words.shape} is not for shards {list(local)} of "
                 f"{count}. Use a state with the MultiDeviceIterator that it came from."
             )
+        self._require_streams(verb, state)
         _raise_for_faults(verb, state)
         if positions.overrun:
             raise reading.overran(verb, self._operator.outline)

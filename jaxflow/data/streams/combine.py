@@ -44,7 +44,8 @@ class Zip(Joined):
         count = functools.reduce(jnp.minimum, (part.count for part in parts))
         # Endless inputs follow the finite ones, and what they meet after that does not matter.
         finite = [p for p, x in zip(parts, self.inputs, strict=True) if not x.outline.endless]
-        ends = jnp.stack([(p.count == count) & (p.fault == 0) for p in finite or parts]).all()
+        level = jnp.stack([(p.count == count) & (p.fault == 0) for p in finite or parts])
+        ends = level.all() if finite else level.any()  # An endless input may prove to be empty.
         faults = jnp.stack([jnp.where(part.count == count, part.fault, 0) for part in parts]).max()
         fault = jnp.where(ends, 0, jnp.where(faults > 0, faults, Fault.UNEQUAL_LENGTHS.value))
         return Pulled(tuple(p.block for p in parts), count, [p.state for p in parts], fault)

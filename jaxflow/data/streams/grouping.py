@@ -95,7 +95,8 @@ def batch(upstream: Stream, size: int, drop_remainder: bool | None, verb: str = 
     padded = drop_remainder is False
     spec = stacked_spec(upstream.outline.spec, size, padded)
     count = bound(upstream, lambda n: -(-n // size))
-    return Batch(*following(verb, [upstream], size=count, spec=spec), upstream, size, padded)
+    outline, past = following(verb, [upstream], size=count, spec=spec)
+    return Batch(outline, past._replace(longest=-(-past.longest // size)), upstream, size, padded)
 
 
 def windows(upstream: Stream, verb: str, shape: Shape) -> Stream:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxflow._loop import loop
 from jaxflow._tracing import AnyFunction
+from jaxflow.data._arguments import MAX_COUNT
 from jaxflow.data._function import Function
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data.indexed import hashing, maps, sources, wide
@@ -124,7 +125,8 @@ def random_map(upstream: Stream, f: AnyFunction, key: jax.Array) -> Stream:
 
 
 def enumerate_elements(upstream: Stream) -> Stream:
-    counter = as_stream(sources.counter("enumerate", sources.countable(), endless=True))
+    size = min(sources.countable(), MAX_COUNT)
+    counter = as_stream(sources.counter("enumerate", size, endless=True))
     return combine.zip_inputs([counter, upstream], "enumerate")
 
 

@@ -162,7 +162,7 @@ def repeat(upstream: Stream, count: int | None) -> Stream:
     order.require_fixed_members("repeat", upstream.outline)
     if upstream.outline.endless and count != 0:
         return upstream
-    fields = following(
+    outline, past = following(
         "repeat",
         [upstream],
         size=MAX_COUNT if count is None else count and bound(upstream, lambda n: n * count),
@@ -171,7 +171,9 @@ def repeat(upstream: Stream, count: int | None) -> Stream:
         gains=History.REPEATED,
         loses=History.RESHUFFLES if count is None else History.NONE,
     )
-    return Repeat(*fields, upstream, count)
+    if upstream.size < MAX_COUNT:  # A later search must outlast a pass.
+        past = past._replace(longest=max(past.longest, upstream.size))
+    return Repeat(outline, past, upstream, count)
 
 
 def epoch(upstream: Stream, number: jax.Array) -> Stream:

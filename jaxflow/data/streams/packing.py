@@ -31,11 +31,9 @@ OPEN_ROWS = 8
 
 
 def _as_masked(document: Element) -> Masked:
-    return (
-        document
-        if isinstance(document, Masked)
-        else Masked(document, jnp.ones_like(document, bool))
-    )
+    if isinstance(document, Masked):  # Tokenizers give masks of integers.
+        return Masked(document.value, document.mask.astype(bool))
+    return Masked(document, jnp.ones_like(document, bool))
 
 
 def _with_starts(document: Element) -> Masked:
@@ -159,7 +157,7 @@ def pack(upstream: Stream, length: int, whole_documents: bool) -> Stream:
     document = upstream.outline.spec.tree()
     tokens, mask = document if isinstance(document, Masked) else (document, document)
     shape: Any = getattr(tokens, "shape", ())
-    if len(shape) != 1 or shape == (0,) or mask.shape != shape:
+    if len(shape) != 1 or shape == (0,) or getattr(mask, "shape", ()) != shape:
         raise ValueError(
             f"pack: the elements are {upstream.outline.spec}. Each must be one row of tokens or, "
             "where lengths differ, Masked(tokens, mask) with both of one shape."

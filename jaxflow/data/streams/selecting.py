@@ -164,7 +164,10 @@ class Unbatch(Select):
 def _real_rows(rows: Element, count: int) -> tuple[Element, jax.Array]:
     """A row is padding if every mask says so. A mask with nothing more to say is taken off."""
     parts = jax.tree.leaves(rows, is_leaf=lambda x: isinstance(x, Masked))
-    masks = [x.mask.any(range(1, x.mask.ndim)) for x in parts if isinstance(x, Masked)]
+    masks = [x.mask for x in parts if isinstance(x, Masked)]
+    if len(masks) < len(parts) and all(mask.ndim > 1 for mask in masks):
+        masks = []  # An empty document with a label is still an element.
+    masks = [mask.any(range(1, mask.ndim)) for mask in masks]
     real = jnp.stack(masks).any(0) if masks else jnp.ones(count, bool)
     return rows.value if isinstance(rows, Masked) and rows.mask.ndim == 1 else rows, real
 
@@ -197,4 +200,5 @@ def unbatch(upstream: Stream, verb: str = "unbatch") -> Stream:
     require_buffer(verb, "the leading axis", width)
     entry = Spec.of(jax.eval_shape(lambda rows: _real_rows(rows, width)[0], spec.tree()), 1)
     size = bound(upstream, lambda n: n * width)
-    return Unbatch(*following(verb, [upstream], size=size, spec=entry), upstream)
+    outline, past = following(verb, [upstream], size=size, spec=entry)
+    return Unbatch(outline, past._replace(longest=past.longest * width), upstream)
