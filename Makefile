@@ -6,7 +6,7 @@ JAX ?= jax
 .PHONY: demo test lint bench peers
 
 demo: $(VENV)/.has-examples
-	$(VENV)/bin/python examples/forecast.py
+	$(VENV)/bin/python examples/forecast.py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
@@ -22,7 +22,7 @@ bench: $(VENV)/.has-test
 # Apart, because TensorFlow and datarax need different protobuf versions. datarax needs
 # Python 3.12 or later; a peer that does not install is skipped by the benchmark.
 peers:
-	-$(PYTHON) -m venv .venv-tensorflow && .venv-tensorflow/bin/pip install -q -e '.[graphdef]' pytest hypothesis tensorflow-cpu grain 'numpy<2.6'
+	-$(PYTHON) -m venv .venv-tensorflow && .venv-tensorflow/bin/pip install -q -e '.[graphdef,tables]' pytest hypothesis tensorflow-cpu grain 'numpy<2.6'
 	-$(PYTHON) -m venv .venv-datarax && .venv-datarax/bin/pip install -q -e . 'datarax>=0.1.17'
 
 $(VENV)/.has-%: pyproject.toml

@@ -16,6 +16,7 @@ SUITES = {
     "driver": (None, "numpy"),
     "scaling": (None, "numpy"),
     "streams": (".venv-tensorflow", "grain"),
+    "host": (".venv-tensorflow", "grain"),
     "cumprod": (".venv-tensorflow", "tensorflow"),
     "graphs": (".venv-tensorflow", "tensorflow"),
     "while_loop": (None, "equinox"),

@@ -43,12 +43,25 @@ def mean_absolute_error(forecast, windows):
     return float(total) / len(windows)
 
 
-def main(plot_path, checkpoint_dir=None):
-    # The clocks went forward in March, so one hour is missing from the year.
-    temperatures = local_data.seattle_temps().set_index("date")["temp"].asfreq("h").interpolate()
+def load(csv, column, time):
+    if csv is None:
+        # The clocks went forward in March, so one hour is missing from the year.
+        hourly = local_data.seattle_temps().set_index("date")["temp"].asfreq("h").interpolate()
+        return jf.data.from_arrays(hourly)
+    table = jf.data.from_csv(csv, columns=column, time=time)
+    name = max(table.element_spec)
+    print(f"Forecasting {name!r} of {list(table.element_spec)}; a day is taken to be 24 rows.")
+    series = table.map(lambda row: row[name].astype(float))
+    if len(series) < 400 or jnp.isnan(series.batch(len(series))[0]).any():
+        raise ValueError(f"{csv} has {len(series)} rows. It needs 400, with no value missing.")
+    return series
+
+
+def main(plot_path, checkpoint_dir=None, csv=None, column=None, time=None):
+    unit = " F" if csv is None else ""
 
     # Split in time. The test part borrows CONTEXT earlier rows, which never become targets.
-    train, test = jf.data.from_arrays(temperatures).split([0.8, 0.2], context=CONTEXT)
+    train, test = load(csv, column, time).split([0.8, 0.2], context=CONTEXT)
     seen = train.batch(len(train))[0]
     mean, std = seen.mean(), seen.std()
     train, test = (
@@ -71,7 +84,7 @@ def main(plot_path, checkpoint_dir=None):
     forecasts = {"model": lambda past: predict(params, past), "yesterday": same_hour_yesterday}
     print(f"Mean absolute error on {len(test):,} later windows:")
     for name, forecast in forecasts.items():
-        print(f"  {name}: {mean_absolute_error(forecast, test) * std:.3f} F")
+        print(f"  {name}: {mean_absolute_error(forecast, test) * std:.3f}{unit}")
 
     figure = Figure(figsize=(9, 6), layout="constrained")
     above, below = figure.subplots(2)
@@ -81,8 +94,8 @@ def main(plot_path, checkpoint_dir=None):
     for name, forecast in forecasts.items():
         above.plot(hours[CONTEXT:], forecast(past) * std + mean, "--", label=name)
         below.plot(hours[CONTEXT:], abs(forecast(pasts) - futures).mean(0) * std, label=name)
-    above.set(title="The first test window", xlabel="hours from now", ylabel="°F")
-    below.set(title="All test windows", xlabel="hours ahead", ylabel="mean absolute error, °F")
+    above.set(title="The first test window", xlabel="steps from now", ylabel=unit.strip())
+    below.set(title="All test windows", xlabel="steps ahead", ylabel=f"mean absolute error{unit}")
     below.set_ylim(bottom=0)
     figure.legend(handles=above.lines, loc="outside lower center", ncols=3)
     figure.savefig(plot_path)
@@ -93,5 +106,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", default="forecast.png", help="where to save the plot")
     parser.add_argument("--checkpoint-dir", help="save and resume here; needs Orbax")
-    arguments = parser.parse_args()
-    main(arguments.plot, arguments.checkpoint_dir)
+    parser.add_argument("--csv", help="forecast a series in this file instead")
+    parser.add_argument("--column", help="which of its columns; by default the last by name")
+    parser.add_argument("--time", help="a column to order its rows by")
+    try:
+        main(*vars(parser.parse_args()).values())
+    except (ValueError, FileNotFoundError) as error:
+        parser.exit(1, f"{error}\n")

@@ -61,6 +61,20 @@ def shard_facts():
     return {"steps": steps, "element": int(element), "after": after.value.tolist()}
 
 
+def rows_read():
+    """Which rows of a host source this process reads, and what the two then add up."""
+    seen = []
+
+    class Source(list):
+        def __getitem__(self, index):
+            seen.append(index)
+            return index
+
+    ds = jf.data.from_source(Source(range(24))).batch(4).distribute()
+    result = jf.control.run(lambda total, x: (total + x.sum(), None), 0, ds, progress=False)
+    return {"read": seen[1:], "total": int(result.carry)}
+
+
 def mishaps():
     def train_with(seed, **options):
         def step(carry, batch):
@@ -100,6 +114,7 @@ def main(folder, port=None, process_id=None):
     jax.distributed.initialize(address, 2, int(process_id), coordinator_bind_address=address)
     report(**shard_facts())
     report(**mishaps())
+    report(**rows_read())
 
     # Only one process asks to stop, and then only one is interrupted; both must stop each time.
     def stop_on_one(result):

@@ -23,7 +23,8 @@ def unbatch(values):
         for n in range(len(jax.tree.leaves(value)[0])):
             row = jax.tree.map(lambda x, n=n: x[n], value)
             masks = [x.mask for x in jax.tree.leaves(row, is_leaf=is_masked) if is_masked(x)]
-            if not masks or any(mask.any() for mask in masks):
+            unmasked = len(masks) < len(jax.tree.leaves(row, is_leaf=is_masked))
+            if (unmasked and all(mask.ndim for mask in masks)) or any(mask.any() for mask in masks):
                 yield row.value if is_masked(row) and not row.mask.ndim else row
 
 

@@ -62,6 +62,16 @@ def test_the_forecaster_beats_its_baseline(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_the_forecaster_reads_a_csv_file(tmp_path, capsys):
+    rows = "".join(f"{n};{np.sin(n / 7):.4f}\n" for n in reversed(range(2000)))
+    (tmp_path / "wave.csv").write_text("A wave\nstep;height\n" + rows)
+    main = runpy.run_path(str(ROOT / "examples/forecast.py"))["main"]
+    main(tmp_path / "plot.png", csv=tmp_path / "wave.csv", time="step")
+    errors = dict(re.findall(r"(\w+): ([\d.]+)\n", capsys.readouterr().out))
+    assert float(errors["model"]) < float(errors["yesterday"]) / 10
+
+
+@pytest.mark.slow
 def test_dlinear_reproduces_the_paper(third_party_data, capsys):
     output = run_example("dlinear.py", third_party_data / "data/ETTh1.csv", capsys)
     assert "8209 training, 2785 validation and 2785 test windows" in output

@@ -64,6 +64,8 @@ def test_two_processes_train_one_is_killed_and_one_process_finishes(tmp_path):
             assert report["odd carry"] == 15
             assert "processes [1] differ" in report["own seeds"]
             assert failure in report["one callback fails"]
+        for number, report in enumerate([first(), second()]):
+            assert report == {"read": [n for n in range(24) if n % 4 // 2 == number], "total": 276}
         ids = values(cluster_job.rows().batch(12, False).repeat().take(6)).value["id"]
         assert first() == second() == {"stopped": 6, "ids": ids}
         assert first() == second() == {"interrupted": 7, "first_step": 6}

@@ -196,6 +196,18 @@ def test_shards_refuse_the_state_of_another_dataset():
                 call(other.init())
 
 
+def test_a_search_behind_another_ends_too(monkeypatch):
+    monkeypatch.setattr(selecting, "SEARCH_READS", 10**6)
+    for rare in jf.data.range(1000).filter(lambda x: x == 7).repeat(), counter().filter(odd):
+        with pytest.raises(jf.StreamError, match="found nothing"):
+            next(iter(rare.filter(never)))
+
+
+def test_elements_may_be_keys():
+    keys = jf.data.unfold(lambda key: tuple(jax.random.split(key)), jax.random.key(0))
+    assert next(iter(keys.skip(0))) == jax.random.split(jax.random.key(0))[1]
+
+
 def test_no_partial_batch_or_buffer_is_flushed_at_a_fault():
     broken = FAULTS["zip ended before another"]()
     for ds in broken.batch(4, False), broken.shuffle(0, 8), broken.sliding_window(4, 1, 1, False):

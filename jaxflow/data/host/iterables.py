@@ -40,7 +40,10 @@ class _Cursor:
     error: ReadError | None = None
 
     def advance(self, to: int) -> None:
-        stop = workers.stop_signal()
+        with workers.users_code() as stop:
+            self._advance(to, stop)
+
+    def _advance(self, to: int, stop: threading.Event) -> None:
         while self.position < to and not (self.ended or self.error or stop.is_set()):
             try:
                 # Copied, since a generator may fill the same buffer again.
@@ -72,7 +75,13 @@ class Replay:
         with self._lock:
             if self._ahead is not None:
                 self._ahead.result()
-            usable = (x for x in self._cursors if x.position - len(x.recent) <= start)
+            # An error met while reading ahead may be stale by now, so that pass starts anew.
+            usable = (
+                x
+                for x in self._cursors
+                if x.position - len(x.recent) <= start
+                and not (x.error and x.position < start + count)
+            )
             cursor = max(
                 (x for x in usable if x.epoch == epoch), key=lambda x: x.position, default=None
             )
@@ -84,7 +93,7 @@ class Replay:
             later = max(cursor.position - start, 0)
             items = list(itertools.islice(reversed(cursor.recent), later))[::-1][:count]
             error = cursor.error if len(items) < count else None
-            self._cursors = others if error else [cursor, *others]  # A retry starts anew.
+            self._cursors = [cursor, *others]
             self._ahead = (
                 workers.Task(functools.partial(cursor.advance, start + 2 * count))
                 if count > 1

@@ -1,5 +1,6 @@
 """Reads the host rows that consecutive elements need, ahead of their use."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 from jaxflow._loop import loop
 from jaxflow.data._placing import replicate
 from jaxflow.data._spec import Element
-from jaxflow.data.host.operators import Loaded, OnHost
+from jaxflow.data.host.operators import Computed, Loaded, OnHost
 from jaxflow.data.host.workers import Task
 from jaxflow.data.indexed import blocks, wide
 from jaxflow.data.indexed.base import Lookup, Operator, Plan, inputs_of, is_lookup, only_where
@@ -35,13 +36,21 @@ class Block(NamedTuple):
 @functools.partial(jax.jit, static_argnums=3)
 def _plan(operator: Operator, position: jax.Array, count: jax.Array, room: int) -> Plan:
     plans = blocks.plan_from(operator, position, room)
-    return only_where(jnp.arange(room, dtype=jnp.int32) < count, plans)
+    plans = only_where(jnp.arange(room, dtype=jnp.int32) < count, plans)
+    owners = _owners(operator)
+
+    def prepared(lookup: Any) -> Any:
+        """What a host_map needs from memory is computed now, so that it never waits its turn."""
+        if not is_lookup(lookup) or any(map(is_lookup, jax.tree.leaves(lookup.inner, is_lookup))):
+            return lookup
+        return dataclasses.replace(lookup, inner=Computed(owners[lookup.owner].from_device(lookup)))
+
+    return plans if operator.sharding else jax.tree.map(prepared, plans, is_leaf=is_lookup)
 
 
-def load(operator: Operator, start: int, count: int, room: int) -> Block:
+def _planned(operator: Operator, start: int, count: int, room: int) -> Plan:
     position, wanted = replicate((wide.words_of(start), np.int32(count)), operator.sharding)
-    plans = _plan(operator, position, wanted, room)
-    return Block(_loaded(plans, _owners(operator)), start, start + count)
+    return _plan(operator, position, wanted, room)
 
 
 def _owners(operator: Operator) -> dict[Any, OnHost]:
@@ -113,15 +122,20 @@ class Loader:
 
     def _begin(self, start: int) -> Task[tuple[Block, float]]:
         count = min(self._length, self._operator.size - start)
-        return Task(functools.partial(_load_some, self._operator, start, count, self.room))
+        # Planned from this thread, or it would queue on the device behind the coming steps.
+        plans = _planned(self._operator, start, count, self.room)
+        return Task(functools.partial(_load_some, self._operator, plans, start, count, self.room))
 
 
-def _load_some(operator: Operator, start: int, count: int, room: int) -> tuple[Block, float]:
+def _load_some(
+    operator: Operator, plans: Plan, start: int, count: int, room: int
+) -> tuple[Block, float]:
     """Shortens the block until it ends before the first element that cannot be read."""
     began = time.perf_counter()
     while True:
         try:
-            return load(operator, start, count, room), time.perf_counter() - began
+            block = Block(_loaded(plans, _owners(operator)), start, start + count)
+            return block, time.perf_counter() - began
         except ReadError as error:
             if count == 1 or jax.process_count() > 1:
                 error.add_note(
@@ -129,6 +143,7 @@ def _load_some(operator: Operator, start: int, count: int, room: int) -> tuple[B
                 )
                 raise
             count //= 2
+            plans = _planned(operator, start, count, room)
 
 
 @jax.jit
@@ -144,7 +159,8 @@ def element_of(operator: Operator, plans: Plan, number: jax.Array) -> Element:
 
 
 def element_at(operator: Operator, position: int) -> Element:
-    return element_of(operator, load(operator, position, 1, 1).plans, np.int32(0))
+    plans = _loaded(_planned(operator, position, 1, 1), _owners(operator))
+    return element_of(operator, plans, np.int32(0))
 
 
 def fold_loaded(

@@ -42,6 +42,13 @@ class Loaded:
     rows: Element
 
 
+@pytree
+class Computed:
+    """Stands for the plan of a host_map's input, once that has been assembled."""
+
+    elements: Element
+
+
 class OnHost(abc.ABC):
     outline: Outline
 
@@ -139,6 +146,8 @@ class HostMap(OnHost, Unary):
         )
 
     def from_device(self, lookup: Lookup) -> Element:
+        if isinstance(lookup.inner, Computed):
+            return lookup.inner.elements
         return _assembled(self.upstream, lookup.inner, lookup.needed.ndim)
 
     def rows(self, indices: Any, run: int, inputs: Element) -> list[Any]:

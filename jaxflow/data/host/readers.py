@@ -145,7 +145,9 @@ class Objects(ItemReader):
         with self._lock:
             if len(indices) > 1 and callable(many := getattr(self.source, "__getitems__", None)):
                 try:
-                    if len(items := list(many(indices))) == len(indices):
+                    with workers.users_code():
+                        items = list(many(indices))
+                    if len(items) == len(indices):
                         return items
                 except Exception:  # Reading one at a time will show where.
                     pass

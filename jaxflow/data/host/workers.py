@@ -1,9 +1,10 @@
 """Background work that leaves no thread behind."""
 
+import collections
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -18,12 +19,18 @@ class Abandoned(BaseException):
     """Nobody is waiting for this work any more."""
 
 
+class _Signal(threading.Event):
+    """Set once a task has been dropped."""
+
+    in_users_code = False
+
+
 class Task(Generic[T]):
     """Runs a function on a thread of its own, which stops early if the task is dropped."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         outcome: list[Any] = []
-        stop, x64 = threading.Event(), jax.numpy.result_type(int).itemsize == 8
+        stop, x64 = _Signal(), jax.numpy.result_type(int).itemsize == 8
 
         def work() -> None:
             _current.stop = stop
@@ -37,7 +44,8 @@ class Task(Generic[T]):
         self._thread = threading.Thread(target=work, name="jaxflow-reader", daemon=True)
         self._outcome = outcome
         self._thread.start()
-        weakref.finalize(self, _end, self._thread, stop)
+        # At exit, waiting for the task that started this one is enough.
+        weakref.finalize(self, _end, self._thread, stop).atexit = not hasattr(_current, "stop")
 
     def result(self) -> T:
         self._thread.join()
@@ -47,21 +55,37 @@ class Task(Generic[T]):
         return value
 
 
-def _end(thread: threading.Thread, stop: threading.Event) -> None:
+def _end(thread: threading.Thread, stop: _Signal) -> None:
+    """Users' code may never return. Ours must: a thread that exit finds inside JAX aborts it."""
     stop.set()
-    if thread is not threading.current_thread():
+    while thread.is_alive() and thread is not threading.current_thread():
         thread.join(_JOIN_SECONDS)
+        if stop.in_users_code:
+            return
 
 
-def stop_signal() -> threading.Event:
-    """Set once the task that this thread works for has been dropped."""
-    return getattr(_current, "stop", None) or threading.Event()
+@contextlib.contextmanager
+def users_code() -> Iterator[threading.Event]:
+    """Marks work that may be slow, and yields an event that says when to give it up."""
+    stop = getattr(_current, "stop", None) or _Signal()
+    stop.in_users_code = True
+    try:
+        yield stop
+    finally:
+        stop.in_users_code = False
+        if stop.is_set():
+            raise Abandoned
 
 
 def in_order(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
     """`map`, on several threads. Raises the error of the earliest item that has one."""
-    stop = stop_signal()
+    with users_code() as stop:
+        return _in_order(function, items, threads, stop)
 
+
+def _in_order(
+    function: Callable[[Any], T], items: Sequence[Any], threads: int, stop: threading.Event
+) -> list[T]:
     def run(part: Sequence[Any]) -> list[T]:
         results = []
         for item in part:
@@ -72,7 +96,29 @@ def in_order(function: Callable[[Any], T], items: Sequence[Any], threads: int) -
 
     if threads == 1 or len(items) <= 1:
         return run(items)
+    # Not a ThreadPoolExecutor, whose threads the interpreter waits for when it exits.
     size = -(-len(items) // (4 * threads))
-    parts = [items[start : start + size] for start in range(0, len(items), size)]
-    with ThreadPoolExecutor(threads, "jaxflow-map") as pool:
-        return [result for results in pool.map(run, parts) for result in results]
+    parts = collections.deque(enumerate(items[n : n + size] for n in range(0, len(items), size)))
+    done: dict[int, list[T] | BaseException] = {}
+
+    def work() -> None:
+        with users_code(), contextlib.suppress(IndexError):  # No part is left.
+            while True:
+                number, part = parts.popleft()
+                try:
+                    done[number] = run(part)
+                except BaseException as error:
+                    done[number] = error
+                    parts.clear()
+
+    try:
+        for task in [Task(work) for _ in range(min(threads, len(parts)))]:
+            task.result()
+    finally:
+        parts.clear()
+    results: list[T] = []
+    for number in sorted(done):
+        if isinstance(outcome := done[number], BaseException):
+            raise outcome
+        results += outcome
+    return results

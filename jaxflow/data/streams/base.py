@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflow._elementwise import constant, select
+from jaxflow._elementwise import select
 from jaxflow.data._arguments import MAX_COUNT
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element, Spec
@@ -96,6 +96,10 @@ class Stream(abc.ABC):
         """The bytes that one more element of room takes, in the largest block on the way here."""
         return self.outline.spec.nbytes
 
+    def reads(self, state: Any) -> jax.Array:
+        """A uint32 that grows, and wraps, with the elements read anywhere on the way here."""
+        return jnp.zeros((), jnp.uint32)
+
     def skipped(self, state: Any, count: jax.Array) -> Any:
         """The state `count` elements on if that needs no pulling, and otherwise None."""
         return None
@@ -110,7 +114,7 @@ class Stream(abc.ABC):
 
 @pytree
 class Chained(Stream):
-    """A stream with one input, and by default no state of its own."""
+    """A stream with one input, and by default no state; if it has one, the input's is last."""
 
     upstream: Stream
 
@@ -119,6 +123,10 @@ class Chained(Stream):
 
     def weight(self) -> int:
         return max(self.outline.spec.nbytes, self.upstream.weight())
+
+    def reads(self, state: Any) -> jax.Array:
+        has_own = type(self).start is not Chained.start
+        return self.upstream.reads(state[-1] if has_own else state)
 
 
 def following(
@@ -154,10 +162,7 @@ def require_buffer(verb: str, name: str, size: int) -> None:
 
 
 def zeros(spec: Spec, room: int) -> Element:
-    def filled(leaf: Any) -> jax.Array:
-        return jnp.broadcast_to(constant(leaf, 0), leaf.shape)
-
-    return jax.tree.map(filled, spec.tree(room))
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), spec.tree(room))
 
 
 def places(room: int) -> jax.Array:

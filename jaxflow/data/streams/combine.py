@@ -36,6 +36,9 @@ class Joined(Stream):
     def weight(self) -> int:
         return sum(each.weight() for each in self.inputs)
 
+    def reads(self, state: Any) -> jax.Array:
+        return functools.reduce(jnp.add, map(lambda x, own: x.reads(own), self.inputs, state))
+
 
 @pytree
 class Zip(Joined):
@@ -71,6 +74,9 @@ class Blend(Joined):
 
     def start(self) -> Any:
         return wide.zero(), super().start()
+
+    def reads(self, state: Any) -> jax.Array:
+        return super().reads(state[1])
 
     def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
         with wide.arithmetic():

@@ -32,9 +32,9 @@ def consume(
     epoch: jax.Array,
     room: int,
     start: Progress,
-    use: Callable[[Any, Element, jax.Array], tuple[Progress, jax.Array]],
+    use: Callable[[Any, Element, jax.Array, jax.Array], tuple[Progress, jax.Array]],
 ) -> tuple[Any, Any, jax.Array]:
-    """Calls `use(work, block, count)`, which also says how many elements it finished with.
+    """Calls `use(work, block, count, reads)`, which also says how many elements it finished with.
 
     That is all of them unless it has had enough. Returns the work, the input's state after the
     finished elements, and its fault if that cut the work short.
@@ -44,7 +44,8 @@ def consume(
         (work, ask), state, _, rewinding = loop
         ask = jnp.minimum(ask, room)
         block, count, after, fault = upstream.pull(state, epoch, ask, room)
-        (work, more), used = use(work, block, jnp.where(rewinding, 0, count))
+        reads = upstream.reads(after) - upstream.reads(state)
+        (work, more), used = use(work, block, jnp.where(rewinding, 0, count), reads)
         enough, short = more == 0, count < ask
         fault, more = jnp.where(enough, 0, fault), jnp.where(short, 0, more)
         if (skipped := upstream.skipped(state, used)) is not None:

@@ -29,6 +29,7 @@ from jaxflow.data.streams.base import (
 
 EMPTY_PASSES = 100
 """How many in a row end an endless repeat, if another pass could give other elements."""
+_PASS_READS = 64  # However short, a pass takes as long as reading this many elements.
 _MIN_FILL = 32
 
 
@@ -40,6 +41,10 @@ class Repeat(Chained):
 
     def start(self) -> Any:
         return wide.zero(), number(1), self.upstream.start()
+
+    def reads(self, state: Any) -> jax.Array:
+        """Counted by whole passes, since each starts the input's count again."""
+        return state[0][1] * jnp.uint32(min(max(self.past.longest, _PASS_READS), 2**31))
 
     def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
         inputs = max(min(room, self.upstream.size), 1)

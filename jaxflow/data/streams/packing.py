@@ -100,7 +100,7 @@ class FirstFit(Chained):
         def progress(work: Any) -> Progress:
             return Progress(work, jnp.where(work[2] < want, number(inputs), 0))
 
-        def use(work: Any, pieces: Masked, count: jax.Array) -> tuple[Progress, jax.Array]:
+        def use(work: Any, pieces: Masked, count: jax.Array, _: Any) -> tuple[Progress, jax.Array]:
             sizes = pieces.mask.sum(1, dtype=jnp.int32)
 
             def step(loop: Any) -> Any:

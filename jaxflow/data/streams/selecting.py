@@ -33,6 +33,7 @@ from jaxflow.data.streams.functions import trace_predicate
 
 SEARCH_ELEMENTS = 2**24
 SEARCH_BYTES = 2**30
+SEARCH_READS = 2**27
 _MIN_ENTRIES = 64  # Even for one element, a search is quicker in blocks.
 _UNLIMITED = 2**31 - 1
 
@@ -43,6 +44,8 @@ class _Work(NamedTuple):
     position: jax.Array
     offset: jax.Array
     misses: jax.Array
+    wasted: jax.Array
+    """The reads that those took. Without this, the limits of two searches would multiply."""
 
 
 @pytree
@@ -74,6 +77,9 @@ class Select(Chained):
     def weight(self) -> int:
         return self.outline.spec.nbytes
 
+    def reads(self, state: Any) -> jax.Array:
+        return state[0][1] + super().reads(state)
+
     def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
         width, limit = self.width, self.search_limit
         inputs = input_room(self.upstream, -(-max(room, _MIN_ENTRIES) // width))
@@ -82,7 +88,9 @@ class Select(Chained):
             ask = number(inputs) if limit is None else limit - work.misses
             return Progress(work, jnp.where(work.kept < want, ask, 0))
 
-        def use(work: _Work, block: Element, count: jax.Array) -> tuple[Progress, jax.Array]:
+        def use(
+            work: _Work, block: Element, count: jax.Array, reads: Any
+        ) -> tuple[Progress, jax.Array]:
             entries, keep = self.entries(block, work.position, inputs)
             place = places(inputs * width)
             keep &= (place >= work.offset) & (place < count * width)
@@ -90,16 +98,23 @@ class Select(Chained):
             target, kept = work.kept + ranks, work.kept + found
             used, offset = jnp.divmod(jnp.where(kept < want, count * width, past_last), width)
             misses = jnp.where(past_last > 0, (-past_last) // width, work.misses) + count
+            wasted = jnp.where(past_last > 0, 0, work.wasted + jnp.minimum(reads, 2**30))
+            if limit is not None:
+                exhausted = wasted >= min(max(SEARCH_READS, 4 * self.past.longest), 2**31 - 1)
+                misses = jnp.where(exhausted, limit, misses)
             done = _Work(
                 scatter(work.block, target, keep, entries),
                 kept,
                 wide.plus(work.position, used),
                 jnp.where(count > 0, offset, work.offset),
                 misses,
+                wasted,
             )
             return progress(done), used
 
-        first = progress(_Work(self.blank(room), number(), state[0], state[1], number()))
+        first = progress(
+            _Work(self.blank(room), number(), state[0], state[1], number(), jnp.uint32(0))
+        )
         work, inner, fault = consume(self.upstream, state[2], epoch, inputs, first, use)
         if limit is not None:
             lost = (work.kept < want) & (work.misses >= limit)

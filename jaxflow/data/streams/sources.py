@@ -41,6 +41,9 @@ class InOrder(Stream):
             return 1
         return max(blocks.cost(self.operator).nbytes, blocks.plan_bytes(self.operator))
 
+    def reads(self, state: Any) -> jax.Array:
+        return state[1]
+
     def skipped(self, state: Any, count: jax.Array) -> Any:
         return wide.plus(state, count)
 

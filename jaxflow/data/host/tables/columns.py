@@ -89,7 +89,7 @@ def read(table: Table, options: Options) -> Columns:
     arrays = _fetch(table, select, missing=_missing(options), **marks, **parameters)
     rows = _kept_rows(table, len(arrays[0]), options.skip_rows)
     *arrays, shapes = (array if len(rows) == len(array) else array[rows] for array in arrays)
-    _require_whole_rows(table, last, shapes, rows)
+    _require_whole_rows(table, shapes, rows)
     values, numbers = iter(arrays), {}
     for name, column in numeric.items():
         array = _checked(table, column, kinds[column], next(values), rows, options.columns is None)
@@ -98,6 +98,13 @@ def read(table: Table, options: Options) -> Columns:
     labels = {name: next(values) for name in labelled}
     readings = _whole_readings(table, time, list(values), rows) if clock else []
     if options.skip_rows is None and last.type == "CELL":
+        if len(shapes) and shapes[-1] < 0:
+            raise table.refuse(
+                last,
+                rows[-1],
+                "which looks like later rows swallowed by a quote that is never closed. Close it, "
+                "or pass skip_rows=[] if that is one cell.",
+            )
         _require_no_totals(table, [x for x in table.columns if kinds[x] == "text"], numbers)
     return Columns(numbers, labels, readings, is_clock, rows)
 
@@ -174,8 +181,8 @@ def _kept_rows(table: Table, count: int, skipped: Sequence[int] | None) -> Array
     return np.delete(rows, [row - (row > 0) for row in skipped]) if skipped else rows
 
 
-def _require_whole_rows(table: Table, last: Column, shapes: Array, rows: Array) -> None:
-    if (wrong := np.flatnonzero(shapes)).size:
+def _require_whole_rows(table: Table, shapes: Array, rows: Array) -> None:
+    if (wrong := np.flatnonzero(shapes > 0)).size:
         row = rows[wrong[0]]
         raise table.refuse(
             table.columns[0],

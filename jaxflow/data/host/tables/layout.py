@@ -36,8 +36,10 @@ def csv_table(connection: Any, path: Path, delimiter: str | None, encoding: str)
     names, table.first_row = _header(table, rows)
     table.columns = [Column(name, cell, "CELL") for name, cell in zip(names, cells, strict=False)]
     excess = " OR ".join(f"trim({cell}) > ''" for cell in cells[len(names) :]) or "false"
+    last = cells[len(names) - 1]
     table.shape_check = (
-        f"CASE WHEN {cells[len(names) - 1]} IS NULL THEN 1 WHEN {excess} THEN 2 ELSE 0 END"
+        f"CASE WHEN {last} IS NULL THEN 1 WHEN {excess} THEN 2 "
+        f"WHEN contains({last}, chr(10)) AND contains({last}, $delimiter) THEN -1 ELSE 0 END"
     )
     return table
 

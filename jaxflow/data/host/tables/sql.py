@@ -39,7 +39,7 @@ class Table:
     first_row: int = 0
     """How many rows are a title or the header."""
     shape_check: str = "0"
-    """An expression that is 1 for a row with too few cells, and 2 for one with too many."""
+    """1 for a row with too few cells, 2 for too many, and -1 if its last could hold more rows."""
 
     def query(self, select: Sequence[str], rest: str = "", **parameters: Any) -> Any:
         text = f"SELECT {', '.join(select)} FROM {self.source} {rest}"
