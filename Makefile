@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test lint docs bench peers
 
 demo: $(VENV)/.has-examples
 	$(VENV)/bin/python examples/forecast.py $(ARGS)
@@ -15,6 +15,9 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(VENV)/.has-docs
+	$(VENV)/bin/mkdocs build
 
 bench: $(VENV)/.has-test
 	$(VENV)/bin/python -m benchmarks
@@ -28,5 +31,5 @@ peers:
 $(VENV)/.has-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxflow needs Python 3.11 or later: run make with PYTHON=python3.11")'
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q -e '.[$*]' '$(JAX)'
+	$(VENV)/bin/pip install -q --no-compile -e '.[$*]' '$(JAX)'
 	touch $@

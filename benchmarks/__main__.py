@@ -20,6 +20,7 @@ SUITES = {
     "cumprod": (".venv-tensorflow", "tensorflow"),
     "graphs": (".venv-tensorflow", "tensorflow"),
     "while_loop": (None, "equinox"),
+    "chart": (None, "matplotlib"),
 }
 
 

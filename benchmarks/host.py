@@ -97,8 +97,13 @@ def measure_overlap(depth: int, steps: int) -> None:
     read()
     source.seconds -= medians({"read": read}, 3)["read"] / steps - each
     train(on_host)
-    times = medians({"alone": partial(train, in_memory), "fed": partial(train, on_host)}, 5)
-    print(f"\nA step and a read of {each * 1e3:.1f} ms: {times['fed'] / times['alone']:.2f} x")
+    times = medians(
+        {"step": partial(train, in_memory), "read": read, "both": partial(train, on_host)}, 7
+    )
+    each_alone = ", ".join(
+        f"{name} {seconds / steps * 1e3:.2f} ms" for name, seconds in times.items()
+    )
+    print(f"\n{each_alone}: {times['both'] / max(times['step'], times['read']):.2f} x the slower")
 
 
 def measure_csv(path: Path) -> None:

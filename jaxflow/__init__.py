@@ -1,6 +1,8 @@
 """Datasets as pure iterator states that compile into a JAX training loop."""
 
-from jaxflow import control, data
+import importlib
+from typing import TYPE_CHECKING
+
 from jaxflow.errors import (
     CheckpointError,
     GraphError,
@@ -25,3 +27,16 @@ __all__ = [
     "data",
 ]
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from jaxflow import control, data
+else:
+
+    def __getattr__(name: str) -> object:
+        """`data` and `control` load on first use, which keeps importing jaxflow quick."""
+        if name not in ("control", "data"):
+            raise AttributeError(f"module 'jaxflow' has no attribute {name!r}")
+        return importlib.import_module(f"jaxflow.{name}")
+
+    def __dir__() -> list[str]:
+        return __all__

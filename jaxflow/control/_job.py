@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jaxflow._html import as_html
 from jaxflow._tracing import AnyFunction
 from jaxflow.control._checkpoints import Checkpoints
 from jaxflow.control._chunk import capacity, compiled, element_type
@@ -16,7 +17,7 @@ from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
 from jaxflow.data._placing import replicate
 from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data._spec import Spec
+from jaxflow.data._spec import Spec, path_name
 from jaxflow.data.host.loading import Block, Loader
 from jaxflow.data.indexed import reading, wide
 from jaxflow.data.indexed.base import Operator
@@ -41,6 +42,17 @@ class Result(Generic[Carry]):
 
     def __repr__(self) -> str:
         return f"<Result: steps {self.first_step} to {self.step}, metrics {Spec.of(self.metrics)}>"
+
+    def _repr_html_(self) -> str:
+        def summary(path: Any, rows: Any) -> list[str]:
+            ends = [
+                f"{rows[n].item():.6g}" if rows.ndim == 1 and len(rows) else "" for n in (0, -1)
+            ]
+            return [path_name(path), f"{rows.dtype}{list(rows.shape[1:])}", *ends]
+
+        rows = [summary(*each) for each in jax.tree.leaves_with_path(self.metrics)]
+        caption = f"Result: steps {self.first_step:,} to {self.step:,}"
+        return as_html(caption, ["metric", "type", "first", "last"], rows)
 
 
 class _Done(NamedTuple):

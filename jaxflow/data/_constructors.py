@@ -24,10 +24,8 @@ def from_arrays(tree: Element) -> Dataset:
     32 bits, and refused if one does not fit.
 
     >>> ds = jf.data.from_arrays({"x": np.eye(3), "label": np.array([7, 8, 9])})
-    >>> ds
-    <Dataset: 3 x {'label': int32[], 'x': float32[3]}>
-    >>> int(ds[-1]["label"])
-    9
+    >>> len(ds), int(ds[-1]["label"])
+    (3, 9)
     """
     return _source("from_arrays", [tree])
 
@@ -49,7 +47,7 @@ def range(n: int) -> Dataset:
     [0, 1, 2]
     """
     n = whole_number("range", "n", n)
-    return Dataset(sources.counter("range", n), (stage("range", length=n),))
+    return assembled(sources.counter("range", n), (stage("range", length=n),))
 
 
 def zip(*datasets: Dataset) -> Dataset:
@@ -93,7 +91,7 @@ def unfold(f: Callable[[Any], tuple[Any, Element]], init: Any) -> Dataset:
     """
     f = function("unfold", "f", f)
     stream = stream_sources.unfold(f, init)
-    return Dataset(stream, (stage("unfold", f, carry=Spec.of(stream.first)),))
+    return assembled(stream, (stage("unfold", f, carry=Spec.of(stream.first)),))
 
 
 def _source(verb: str, trees: list[Element]) -> Dataset:
@@ -101,7 +99,7 @@ def _source(verb: str, trees: list[Element]) -> Dataset:
     if any(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"{verb}: got a Dataset. Pass arrays; zip and concatenate join datasets.")
     source = sources.arrays(verb, trees)
-    return Dataset(source, (source_stage(source),))
+    return assembled(source, (source_stage(source),))
 
 
 def _combined(

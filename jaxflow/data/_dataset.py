@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxflow.data import _handles, _reading, _verbs
+from jaxflow._html import as_html, as_text
+from jaxflow.data import _display, _handles, _reading, _verbs
 from jaxflow.data._arguments import (
     MAX_COUNT,
     Key,
@@ -130,11 +131,12 @@ class Dataset:
         return vocabulary_of("vocabulary", self._recipe)
 
     def __repr__(self) -> str:
-        outline = self._operator.outline
-        extent = "endless" if outline.endless else outline.size
-        if isinstance(self._operator, Stream):
-            extent = "endless stream" if outline.endless else "stream"
-        return f"<Dataset: {extent} x {outline.spec}>"
+        caption = _display.caption(self._operator, self._sharding)
+        return as_text(caption, _display.stages(self._recipe))
+
+    def _repr_html_(self) -> str:
+        caption = _display.caption(self._operator, self._sharding)
+        return as_html(caption, _display.HEADING, _display.stages(self._recipe))
 
     # Handles
 
@@ -453,11 +455,13 @@ class Dataset:
         return self._then(_verbs.pack(self._operator, length, whole), last)
 
 
-def assembled(operator: Pipeline, recipe: Recipe, sharding: jax.NamedSharding | None) -> Dataset:
+def assembled(
+    operator: Pipeline, recipe: Recipe, sharding: jax.NamedSharding | None = None
+) -> Dataset:
     if sharding is not None:
         distribute.require_divisible(operator, sharding)
         operator, recipe = replicate((operator, recipe), sharding)
-    return Dataset(operator, recipe, sharding)
+    return Dataset(operator, _display.annotated(recipe, operator), sharding)
 
 
 def operator_of(verb: str, dataset: object) -> Pipeline:

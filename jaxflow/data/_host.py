@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxflow.data._arrays import is_numeric
-from jaxflow.data._dataset import Dataset
+from jaxflow.data._dataset import Dataset, assembled
 from jaxflow.data._recipe import source_stage, stage
 from jaxflow.data._spec import Spec, require_same
 from jaxflow.data.host import iterables, operators, readers
@@ -92,9 +92,9 @@ def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Any) -> Dataset:
             "function that returns a new iterator: the generator function, without calling it."
         )
     stream = iterables.from_iterable(make)
-    return Dataset(stream, (stage("iterable", spec=stream.outline.spec),))
+    return assembled(stream, (stage("iterable", spec=stream.outline.spec),))
 
 
 def _source(outline: Outline, reader: readers.Reader) -> Dataset:
     source = operators.HostRows(outline, reader)
-    return Dataset(source, (source_stage(source),))
+    return assembled(source, (source_stage(source),))

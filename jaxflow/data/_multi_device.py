@@ -59,6 +59,9 @@ class MultiDeviceIterator:
         recipe = (*ds._recipe, stage("shards", count=len(self.devices)))
         self._recipe: Recipe = replicate(recipe, _sharding(self.devices))
 
+    def __repr__(self) -> str:
+        return f"<MultiDeviceIterator: {len(self.devices)} shards of {self._operator.outline.spec}>"
+
     def tree_flatten(self) -> tuple[Any, Any]:
         return (self._operator, self._recipe), self.devices
 

@@ -26,6 +26,8 @@ class Stage:
     """Settings that are uint32 arrays. They are leaves, so a new value never retraces."""
     function: Pinned | None = static()
     vocabulary: tuple[tuple[str, tuple[Any, ...]], ...] = static(default=())
+    made: Any = static(default=None)
+    """For display: the result's outline, and whether it is a stream."""
 
     def fields(self) -> dict[str, Any]:
         """Every setting as a concrete value, in the order that handles store them."""

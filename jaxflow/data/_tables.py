@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxflow.data._dataset import Dataset
+from jaxflow.data._dataset import Dataset, assembled
 from jaxflow.data._recipe import source_stage
 from jaxflow.data.host.paths import Paths, files
 from jaxflow.data.host.tables import layout, series, sql
@@ -148,7 +148,7 @@ def _dataset(
         except ValueError as error:
             raise ValueError(f"{verb}: {error}") from None
     source = sources.arrays(verb, [result.columns], result.lengths)
-    return Dataset(source, (source_stage(source, result.vocabulary),))
+    return assembled(source, (source_stage(source, result.vocabulary),))
 
 
 def _unreadable(verb: str, message: str) -> ValueError:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from jaxflow._tracing import is_tracing
 from jaxflow.data._masked import poison_unless
@@ -24,6 +25,18 @@ class State(NamedTuple):
     """How many elements have been consumed, as high and low uint32 words."""
     overrun: jax.Array
     """Whether compiled code asked for an element past the end."""
+
+    def __repr__(self) -> str:
+        return shown(self, "overrun")
+
+
+def shown(state: Any, failure: str, more: str = "") -> str:
+    """A state by its position or, if it is traced, batched or a skeleton, by its fields."""
+    name, position = type(state).__name__, state.position
+    concrete = isinstance(position, np.ndarray | jax.Array) and not isinstance(position, Tracer)
+    if not concrete or position.shape != (2,) or isinstance(state[1], Tracer):
+        return f"{name}({', '.join(f'{k}={x!r}' for k, x in state._asdict().items())})"
+    return f"<{name}: {wide.int_of(position):,} consumed{more}{f', {failure}' * bool(state[1])}>"
 
 
 def state_at(operator: Operator, position: int) -> State:

@@ -16,6 +16,7 @@ from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import wide
 from jaxflow.data.indexed.base import ENDLESS_REMEDY
 from jaxflow.data.indexed.blocks import affordable
+from jaxflow.data.indexed.reading import shown
 from jaxflow.data.streams.base import Fault, Stream, number, recalled, row
 from jaxflow.data.streams.selecting import SEARCH_BYTES, SEARCH_ELEMENTS
 from jaxflow.errors import OutOfRangeError, StreamError
@@ -49,6 +50,10 @@ class StreamState(NamedTuple):
     """0, or why compiled code could not go on."""
     held: Any
     """The operators' counters, carries and buffers."""
+
+    def __repr__(self) -> str:
+        arrays = [leaf for leaf in jax.tree.leaves(self.held) if hasattr(leaf, "dtype")]
+        return shown(self, "failed", f", holding {Spec.of(arrays).nbytes:,} bytes")
 
 
 @jax.jit

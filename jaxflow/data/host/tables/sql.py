@@ -1,5 +1,6 @@
 """A table as DuckDB sees it. Users' text reaches SQL only as parameters or quoted names."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,9 @@ def connect(verb: str) -> Any:
         ) from error
     offline: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     connection = duckdb.connect(config=offline)
-    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    connection.execute("SET TimeZone = 'UTC'")
+    with contextlib.suppress(duckdb.InvalidInputException):  # in a notebook with no ipywidgets
+        connection.execute("SET enable_progress_bar = false")
     return connection
 
 

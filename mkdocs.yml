@@ -1,0 +1,31 @@
+site_name: jaxflow
+theme: readthedocs
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - datasets.md
+  - streams.md
+  - files.md
+  - training.md
+  - resuming.md
+  - devices.md
+  - control-flow.md
+  - graphs.md
+  - migrating.md
+  - performance.md
+  - formats.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: google
+            show_root_heading: true
+            show_source: false
+            members_order: source
