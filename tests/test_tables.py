@@ -2,6 +2,7 @@ import datetime
 import gzip
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,6 +75,9 @@ SAME = {
     + text(ROWS[3:], ";"),
     "title": "Sales\n\n" + text(),
     "padded title": "Sales,,,,\nMade:,2024,,,\n,,,,\n" + text(),
+    "notes as wide as the table": "Made:,2024,by,us\n# a, b, c, d, e\n" + text(),
+    "a preamble longer than the table": "Note\n" * 9 + text(),
+    "a long preamble": "Note,a\n" * 300 + text(),
     "trailing commas": text(end=",\n"),
     "a line break in a cell": text().replace(",b,", ',"b\n, c",'),
     "capitals": text().replace("day", "Day").replace("true", "TRUE"),
@@ -171,6 +175,47 @@ def test_narrow_and_headless_files(csv):
     assert columns_of(csv("x\n1,5\n2,5\n", delimiter=";", decimal=","))["x"].tolist() == [1.5, 2.5]
 
 
+def test_a_first_row_is_never_guessed_to_be_the_header(csv):
+    for first in "a,1,2", "a,1,true":
+        contents = f"{first}\nb,3,{first[4:]}\n"
+        with pytest.raises(ValueError, match=r"could be the header or data.*header=0"):
+            csv(contents)
+        assert (len(csv(contents, header=0)), len(csv(contents, header=1))) == (2, 1)
+    assert len(csv("1,true\n2,false\n")) == 2
+    assert list(csv("2019,2020\n1,2\n").element_spec) == ["2019", "2020"]
+    assert list(csv("Made:,2024\na,b\n1,2\n").element_spec) == ["a", "b"]
+    assert list(csv("Title,,\na,b,c\n1,,\n2,,\n3,4,5\n4,,\n").element_spec) == ["a", "b", "c"]
+    assert list(csv("Sales, by shop\na,b\n1,2\n", header=2).element_spec) == ["a", "b"]
+
+
+def test_a_mostly_missing_column_is_not_taken_for_text(csv):
+    contents = "g,x\na,?\n?,?\na,?\nNA,1.5\na,2\n"
+    with pytest.raises(ValueError, match=r"'x', data row 1.*missing="):
+        csv(contents)
+    assert csv(contents, missing="?", categorical="g").vocabulary == {"g": ("NA", "a", None)}
+
+
+def test_long_integers_keep_every_digit(csv):
+    assert columns_of(csv(f"t,x\n{2**60 + 1},2\n{2**60},1\n", time="t"))["x"].tolist() == [1, 2]
+    with pytest.raises(ValueError, match="a float would round"):
+        csv(f"id\n{2**64 + 1}\n2\n")
+    with jax.enable_x64(True):
+        assert columns_of(csv("id,x\n16777217,1\n,2\n"))["id"][0] == 16777217
+
+
+@pytest.mark.parametrize(
+    ("times", "options"),
+    [
+        ([20240201, 20240131], {"date_format": "%Y%m%d"}),
+        (pd.Categorical(["2024-02-01", "2024-01-31"]), {}),
+        (["2024-01-01 10:00:00", "2024-01-01 11:00:00+05:00"], {}),
+    ],
+)
+def test_times_of_other_types(times, options):
+    frame = pd.DataFrame({"t": times, "$plain": [2, 1]})
+    assert columns_of(from_table(frame, time="t", **options))["$plain"].tolist() == [1, 2]
+
+
 def test_groups_gaps_and_categories(csv):
     def pairs(**options):
         ds = csv(text(), time="day", group="shop", categorical="shop", columns=["sold"], **options)
@@ -232,10 +277,13 @@ def test_real_series(third_party_data):
         (text(), {"max_gap": 3}, "need a time column"),
         (text(), {"time": "day", "max_gap": 3}, "'90 minutes'"),
         (text(), {"skip_rows": [9]}, "has 4 data rows"),
+        ("2024-01-01;2,5\n2024-01-02;4,5\n", {}, "delimiter="),
+        ("a,id\n" + "1,\n" * 2100 + "1,16777217\n", {}, "a float would round"),
         ("a,a\n1,2\n", {}, "2 columns named 'a'"),
         ("a,b\nx,y\n", {}, "no numeric column"),
         ('a,b\n1,x\n2,"y\n3,z\n4,z\n', {}, "quote"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_misuse_is_named(contents, options, message, csv):
     with pytest.raises(ValueError, match=message):

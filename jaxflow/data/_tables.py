@@ -29,6 +29,7 @@ def from_csv(
     decimal: str = ".",
     thousands: str = "",
     skip_rows: Sequence[int] | None = None,
+    header: int | None = None,
     delimiter: str | None = None,
     encoding: str = "utf-8",
 ) -> Dataset:
@@ -52,7 +53,9 @@ def from_csv(
     paths = files("from_csv", path)
     return _dataset(
         "from_csv",
-        lambda connection: [layout.csv_table(connection, x, delimiter, encoding) for x in paths],
+        lambda connection: [
+            layout.csv_table(connection, x, delimiter, encoding, header) for x in paths
+        ],
         (columns, time, group, max_gap, categorical, date_format),
         missing=_names(missing),
         decimal=decimal,
@@ -154,6 +157,8 @@ def _dataset(
 def _unreadable(verb: str, message: str) -> ValueError:
     cause = " ".join(message.partition("Possible")[0].split())
     remedy = "Check that the file is whole, and of that format."
+    if message.startswith("Not implemented"):
+        remedy = "Convert the columns of that type, such as float16 or periods, or drop them."
     if "unicode" in message:
         remedy = "Pass encoding='latin-1' or 'utf-16', or save the file as UTF-8."
     return ValueError(f"{verb}: {cause:.500} {remedy}")

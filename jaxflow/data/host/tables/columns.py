@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxflow.data.host.tables import times
@@ -81,11 +82,12 @@ def read(table: Table, options: Options) -> Columns:
     last = table.columns[-1]
     select = [
         *(_number(column, kinds[column], options) for column in numeric.values()),
-        *(f"trim({x.sql})" if x.type == "CELL" else x.sql for x in labelled.values()),
+        *(_label(column, options) for column in labelled.values()),
         *clock,
         f"({table.shape_check})::TINYINT",
     ]
     marks = {"decimal": options.decimal, "thousands": options.thousands}
+    parameters = parameters | {"unlabelled": [text.strip() for text in options.missing]}
     arrays = _fetch(table, select, missing=_missing(options), **marks, **parameters)
     rows = _kept_rows(table, len(arrays[0]), options.skip_rows)
     *arrays, shapes = (array if len(rows) == len(array) else array[rows] for array in arrays)
@@ -97,6 +99,8 @@ def read(table: Table, options: Options) -> Columns:
             numbers[name] = array
     labels = {name: next(values) for name in labelled}
     readings = _whole_readings(table, time, list(values), rows) if clock else []
+    if clock and not is_clock and kinds[time] == "int" and (np.abs(readings[0]) >= 2**53).any():
+        readings = [_long_integers(table, time, rows)]  # Such as nanoseconds since 1970.
     if options.skip_rows is None and last.type == "CELL":
         if len(shapes) and shapes[-1] < 0:
             raise table.refuse(
@@ -124,14 +128,15 @@ def _kinds(table: Table, options: Options) -> dict[Column, str]:
         numbers = [x for x in texts if _NUMBER.fullmatch(x) and not _DATE.fullmatch(x)]
         if 2 * sum(x in ("true", "false") for x in texts) > len(texts):
             kinds[column] = "bool"
-        elif 2 * len(numbers) < len(texts):
+        # One word such as "?" may fill most of a numeric column, so distinct values count too.
+        elif 2 * len(numbers) < len(texts) and 2 * len(set(numbers)) <= len(set(texts)):
             kinds[column] = "text"
         else:
             whole = all(_INTEGER.fullmatch(x.replace(options.thousands, "")) for x in numbers)
-            kinds[column] = "int" if whole and numbers else "float"
+            kinds[column] = "int" if whole else "float"
     for column in set(table.columns) - set(cells):
         is_float = column.type in ("FLOAT", "DOUBLE") or re.fullmatch(r"DECIMAL\(.*\)", column.type)
-        is_int = re.fullmatch(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?", column.type)
+        is_int = re.fullmatch(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|DECIMAL\(\d+,0\)", column.type)
         kinds[column] = (
             "bool"
             if column.type == "BOOLEAN"
@@ -158,6 +163,14 @@ def _number(column: Column, kind: str, options: Options) -> str:
         value = f"CASE lower(trim({column.sql})) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END::DOUBLE"
     absent = f"CASE WHEN list_contains($missing, lower(trim({column.sql}))) THEN 'nan'::DOUBLE END"
     return f"coalesce({absent}, {value})" if options.missing else f"coalesce({value}, {absent})"
+
+
+def _label(column: Column, options: Options) -> str:
+    """NA may name a country, so among labels only the user's own spellings are missing."""
+    if column.type != "CELL":
+        return column.sql
+    text = f"trim({column.sql})"
+    return f"if(list_contains($unlabelled, {text}), '', {text})" if options.missing else text
 
 
 def _fetch(table: Table, select: list[str], **parameters: Any) -> list[Any]:
@@ -199,7 +212,7 @@ def _checked(
     """The column in its own dtype, or None if it turns out to hold text and was not asked for."""
     values, null = np.ma.getdata(array), np.flatnonzero(np.ma.getmask(array))
     if null.size and (column.type == "CELL" or kind == "text"):
-        is_late_text = kind == "float" and np.isnan(np.delete(values, null)).all()
+        is_late_text = kind in ("int", "float") and np.isnan(np.delete(values, null)).all()
         if optional and is_late_text and null[0] >= 50:
             return None
         row = rows[null[0]]
@@ -208,7 +221,8 @@ def _checked(
             row,
             "which is no number. For another spelling of numbers pass decimal=',' or thousands=; "
             f"for a missing value, missing=[...]. {_DROP.format(row + 1)} if it holds units or "
-            "totals. For a column of text, pass categorical= or leave it out of columns=.",
+            "totals, or header= if it holds the names. For a column of text, pass categorical= or "
+            "leave it out of columns=.",
         )
     if null.size:
         values = values.astype(np.float64 if kind != "float" else values.dtype)
@@ -217,18 +231,33 @@ def _checked(
         return values
     with np.errstate(invalid="ignore"):
         whole = values.astype(np.int64)
-    if (exact := whole == values).all():
+    if (whole == values).all():
         if kind == "int" and len(whole) and max(whole.max(), -whole.min()) >= 2**53:
-            return _fetch(table, [f"try_cast({column.sql} AS BIGINT)"])[0][rows].data
+            return _long_integers(table, column, rows)
         return whole.astype(bool) if kind == "bool" else whole
-    if (exact | np.isnan(values)).all() and (large := np.flatnonzero(np.abs(values) > 2**24)).size:
+    exactly = 2 ** (np.finfo(jax.dtypes.canonicalize_dtype(np.float64)).nmant + 1)
+    large = np.flatnonzero((np.abs(values) > min(exactly, 2**53 - 1)) & np.isfinite(values))
+    if large.size and ((np.floor(values) == values) | np.isnan(values)).all():
         raise table.refuse(
             column,
             rows[large[0]],
-            "which a float would round, and the column's missing values need floats. Fill them, "
-            "pass it as categorical=, or leave it out of columns=.",
+            "which a float would round, and the column needs floats for its missing or very long "
+            "values. Fill those, pass it as categorical=, or leave it out of columns=.",
         )
     return values
+
+
+def _long_integers(table: Table, column: Column, rows: Array) -> Array:
+    """Reads the column again, since a double holds only 53 bits."""
+    array = _fetch(table, [f"try_cast({column.sql} AS BIGINT)"])[0][rows]
+    if (unread := np.flatnonzero(np.ma.getmask(array))).size:
+        raise table.refuse(
+            column,
+            rows[unread[0]],
+            "but integers that long must be plain digits. Pass the column as categorical=, or "
+            "leave it out of columns=.",
+        )
+    return np.ma.getdata(array)
 
 
 def _whole_readings(table: Table, column: Column, readings: list[Any], rows: Array) -> list[Array]:
@@ -236,11 +265,12 @@ def _whole_readings(table: Table, column: Column, readings: list[Any], rows: Arr
     if whole := [np.ma.getdata(x) for x, gap in zip(readings, gaps, strict=True) if not gap.size]:
         return whole
     row = rows[max(gap[0] for gap in gaps)]
+    drop = f"{_DROP.format(row + 1)} if it holds units or totals."
     raise table.refuse(
         column,
         row,
         "which does not read as a time. Pass date_format=, as in '%d/%m/%Y %H:%M'. "
-        f"{_DROP.format(row + 1)} if it holds units or totals.",
+        + (drop if column.type == "CELL" else "Fill or drop rows that have no time."),
     )
 
 

@@ -2,23 +2,41 @@
 
 import collections
 import glob
+import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from jaxflow.data.host.tables.sql import Column, Table
 
-_HEAD_ROWS = 200
+_HEAD_ROWS, _HEAD_CELLS = 200, 4000
 _SNIFF = """SELECT Delimiter, len(Columns) FROM sniff_csv($path, encoding=$encoding,
     all_varchar=true, comment='', header=false, strict_mode=false, sample_size=2048, {})"""
-_LIKE_DATA = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?|\d+[-/.]\w+[-/.]\d+.*|na|nan|n/a|null|", re.I)
+_LIKE_DATA = re.compile(
+    r"[-+]?[\d.,]*\d(e[-+]?\d+)?|\d+[-/.]\w+[-/.]\d+[\w :./+-]*|true|false|na|nan|n/a|null|",
+    re.I,
+)
+_YEAR = re.compile(r"(1[89]|2[01])\d\d")
 
 
-def csv_table(connection: Any, path: Path, delimiter: str | None, encoding: str) -> Table:
+def csv_table(
+    connection: Any, path: Path, delimiter: str | None, encoding: str, header: int | None
+) -> Table:
     parameters = {"path": glob.escape(str(path.resolve())), "encoding": encoding}
     delimiter, width = _dialect(connection, parameters, delimiter)
+    table = _of_width(connection, path, parameters | {"delimiter": delimiter}, width, header)
+    while len(table.columns) > width:  # A preamble can make DuckDB count too few.
+        width *= 4
+        table = _of_width(connection, path, table.parameters, width, header)
+    return table
+
+
+def _of_width(
+    connection: Any, path: Path, parameters: dict[str, Any], width: int, header: int | None
+) -> Table:
     cells = [f"c{number}" for number in range(width + 1)]  # One more shows rows that are too long.
-    parameters |= {"delimiter": delimiter, "cells": dict.fromkeys(cells, "VARCHAR")}  # type: ignore[dict-item]
+    parameters = parameters | {"cells": dict.fromkeys(cells, "VARCHAR")}
     # No text is NULL, so NULL marks a cell that its row does not have.
     source = (
         "read_csv($path, auto_detect=false, delim=$delimiter, encoding=$encoding, columns=$cells, "
@@ -29,11 +47,13 @@ def csv_table(connection: Any, path: Path, delimiter: str | None, encoding: str)
     table = Table(
         connection, str(path), source, parameters | {"parallel": False, "spaces": " \t\xa0"}
     )
-    head = table.query(cells, f"LIMIT {_HEAD_ROWS}").fetchall()
+    head = table.query(
+        cells, f"LIMIT {max(_HEAD_ROWS, _HEAD_CELLS // width, header or 0)}"
+    ).fetchall()
     rows = [[cell.strip() for cell in row if cell is not None] for row in head]
     if not rows:
         raise ValueError(f"{path} has no rows. Check that it was saved in full.")
-    names, table.first_row = _header(table, rows)
+    names, table.first_row = _header(table, rows, header)
     table.columns = [Column(name, cell, "CELL") for name, cell in zip(names, cells, strict=False)]
     excess = " OR ".join(f"trim({cell}) > ''" for cell in cells[len(names) :]) or "false"
     last = cells[len(names) - 1]
@@ -61,22 +81,70 @@ def _dialect(connection: Any, parameters: dict[str, Any], delimiter: str | None)
     return delimiter or ",", 1
 
 
-def _header(table: Table, rows: list[list[str]]) -> tuple[list[str], int]:
+def _header(table: Table, rows: list[list[str]], given: int | None) -> tuple[list[str], int]:
     """The column names, and how many rows precede the data."""
-    used = [max(n + 1 for n, cell in enumerate(row) if cell) for row in rows if any(row)] or [1]
-    width = max(collections.Counter(used).most_common(1)[0][0], 1)
-    # A title fills one cell, or few of many; a header may leave an index column unnamed.
-    enough = width if width == 1 else max(width // 2 + 1, 2) if width > 2 else 2
-    top = next((n for n, row in enumerate(rows) if sum(map(bool, row)) + (not row[0]) >= enough), 0)
+    if given is None:
+        given = _header_row(table, rows)
+    elif not 0 <= given <= len(rows):
+        raise ValueError(f"header is {given}. Pass a row from 1 to {len(rows)}, or 0 for none.")
+    if not given:
+        return [f"column{number}" for number in range(len(rows[0]))], 0
+    names = rows[given - 1][: max(map(_used, rows[given - 1 :]))]
+    return [name or f"column{n}" for n, name in enumerate(names)], given
+
+
+def _used(row: list[str]) -> int:
+    return max((n + 1 for n, cell in enumerate(row) if cell), default=1)
+
+
+def _has_data(cells: Iterable[str]) -> bool:
+    return any(cell and _LIKE_DATA.fullmatch(cell) for cell in cells)
+
+
+def _header_row(table: Table, rows: list[list[str]]) -> int:
+    """Counted from 1, or 0 if there is none."""
+    body = [row for row in rows if _has_data(row)] or rows
+    body = body[len(body) // 2 :]  # The earlier rows may be a preamble.
+    width = collections.Counter(map(_used, body)).most_common(1)[0][0]
+    top = _below_title(rows, width, max(map(_used, body)))
     names = rows[top]
-    if (
-        not all(_LIKE_DATA.fullmatch(name) for name in names)
-        or names[-3:] == list(map(str, range(len(names))))[-3:]
-    ):
-        return [name or f"column{n}" for n, name in enumerate(names[: max(used[top:])])], top + 1
-    if top:
+    columns = itertools.zip_longest(*body, fillvalue="")
+    over_data = [name for name, column in zip(names, columns, strict=False) if _is_data(column)]
+    if names[-3:] == list(map(str, range(len(names))))[-3:] or _are_years(over_data, body[-1]):
+        return top + 1
+    if all(map(_LIKE_DATA.fullmatch, names)):
+        if not top:
+            return 0
         raise ValueError(
             f"{table.label}: {rows[top - 1]} is too narrow to be the header of {names}. If commas "
-            "are decimal marks, pass delimiter=';' and decimal=','; otherwise name every column."
+            "are decimal marks, pass delimiter=';' and decimal=','; otherwise name every column, "
+            "or pass header=0 if there is no header."
         )
-    return [f"column{number}" for number in range(len(names))], 0
+    if len(rows) > top + 1 and _has_data(over_data) and all(map(_LIKE_DATA.fullmatch, over_data)):
+        raise ValueError(
+            f"{table.label}: {names!s:.300} could be the header or data. Pass header={top + 1}, or "
+            "header=0 if there is no header; or delimiter= if the cells were split wrongly."
+        )
+    return top + 1
+
+
+def _below_title(rows: list[list[str]], width: int, widest: int) -> int:
+    # A title fills one cell, or few of many; a header may leave an index column unnamed.
+    filled = [sum(map(bool, row)) + (not row[0]) for row in rows]
+    enough = min(max(width // 2 + 1, 2), widest)
+    wide = [n for n, count in enumerate(filled) if count >= enough] or [0]
+    for n in wide:  # Notes as wide as that give way only to a full row of names.
+        is_note = rows[n][0].startswith("#") or rows[n][0].endswith(":") or filled[n] < width
+        if not is_note or _has_data(rows[n][:1]):
+            return wide[0] if _has_data(rows[n]) or not any(map(_has_data, rows[n:])) else n
+    return wide[0]
+
+
+def _is_data(column: Iterable[str]) -> bool:
+    cells = [cell for cell in column if cell]
+    return 2 * sum(bool(_LIKE_DATA.fullmatch(cell)) for cell in cells) > len(cells)
+
+
+def _are_years(names: list[str], data: list[str]) -> bool:
+    are_years = len(names) > 1 and all(map(_YEAR.fullmatch, names))
+    return are_years and names == sorted(set(names)) and not any(map(_YEAR.fullmatch, data))

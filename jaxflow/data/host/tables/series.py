@@ -92,5 +92,6 @@ def _arrangement(
     if groups is not None:
         cuts |= np.diff(groups if order is None else groups[order]) != 0
     if time is not None and gap is not None:
+        time = time.astype(np.int64) if time.itemsize < 8 and time.dtype.kind == "i" else time
         cuts |= np.diff(time if order is None else time[order]) > gap
     return order, np.diff([0, *(np.flatnonzero(cuts) + 1), size])

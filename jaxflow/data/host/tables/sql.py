@@ -1,6 +1,7 @@
 """A table as DuckDB sees it. Users' text reaches SQL only as parameters or quoted names."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,7 +44,8 @@ class Table:
 
     def query(self, select: Sequence[str], rest: str = "", **parameters: Any) -> Any:
         text = f"SELECT {', '.join(select)} FROM {self.source} {rest}"
-        used = {k: v for k, v in (self.parameters | parameters).items() if f"${k}" in text}
+        code = re.sub(r"""'[^']*'|"[^"]*\"""", "", text)  # A column's name may hold a $.
+        used = {k: v for k, v in (self.parameters | parameters).items() if f"${k}" in code}
         return self.connection.execute(text, used)
 
     def cell(self, column: Column, row: int) -> Any:

@@ -39,9 +39,9 @@ def readings(
     table: Table, column: Column, date_format: str | None
 ) -> tuple[list[str], dict[str, Any]]:
     """SQL for each way to read the column as microseconds, and the parameters that it uses."""
-    if column.type not in ("CELL", "VARCHAR"):
+    if column.type.startswith(("TIME", "DATE", "INTERVAL")):
         return [f"epoch_us({column.sql})"], {}
-    text = f"trim({column.sql})"
+    text = f"trim({column.sql}::VARCHAR)"  # Dates may be held as integers or categories.
     if date_format is not None:
         return [f"epoch_us(try_strptime({text}, $given))"], {"given": date_format}
     first = str(table.cell(column, 0)).strip()
@@ -50,8 +50,10 @@ def readings(
         and (first[1] in "/.-" or first[2] in "/.-")
         and first.lstrip("0123456789")[1:2].isdigit()
     ):
-        iso = f"try_cast({text} AS TIMESTAMP{'TZ' * _has_offset(first)})"
-        parsed = f"coalesce(epoch_us({iso}), epoch_us(try_strptime({text}, $plain)))"
+        naive, zoned = (f"epoch_us(try_cast({text} AS TIMESTAMP{x}))" for x in ("", "TZ"))
+        like_first = f"strlen({column.sql}::VARCHAR) = {len(first)}"
+        iso = zoned if _has_offset(first) else f"if({like_first}, {naive}, {zoned})"
+        parsed = f"coalesce({iso}, epoch_us(try_strptime({text}, $plain)))"
         return [f"CASE WHEN NOT regexp_matches({text}, {_SHORT_START}) THEN {parsed} END"], {
             "plain": _PLAIN
         }
@@ -60,7 +62,7 @@ def readings(
 
 
 def _has_offset(text: str) -> bool:
-    """Reading offsets is slower, so it is done only for a column that starts with one."""
+    """Reading offsets is slower, so it is skipped for cells as long as a first that has none."""
     return any(mark in text[11:].upper() for mark in "+-ZU")
 
 
@@ -76,6 +78,7 @@ def in_units(table: Table, max_gap: Any, is_clock: bool) -> Any:
     else:
         gap = np.timedelta64(max_gap, "us").astype(np.int64)
     if gap is None or not gap >= 0:
-        example = "a timedelta, or text such as '90 minutes'" if is_clock else "a number"
+        numeric = "a number, or date_format= if it holds dates such as 20240131"
+        example = "a timedelta, or text such as '90 minutes'" if is_clock else numeric
         raise ValueError(f"max_gap is {max_gap!r}. For this time column, pass {example}.")
     return gap
