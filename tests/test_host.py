@@ -1,5 +1,6 @@
 """Host sources against the same pipelines in memory, and what can go wrong on the host."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -113,6 +115,52 @@ def test_a_generator_is_started_once_for_a_pass_and_replayed_for_a_handle():
         lambda n, x: (n, x), 0, build(), state=ds.from_string_handle(handle), progress=False
     )
     assert result.metrics.tolist() == list(range(2100, 5000, 7))
+
+
+def test_host_map_may_change_its_argument_in_place():
+    def doubled(row):
+        row["a"] *= 2
+        return list(row.values())
+
+    rows = [{"b": n, "a": np.array(n)} for n in (1, 2)]
+    for source in jf.data.from_source(rows), jf.data.from_iterable(lambda: rows):
+        ds = source.host_map(doubled)
+        assert [x.tolist() for x in [*ds, *ds]] == [[1, 2], [2, 4]] * 2
+
+
+@pytest.mark.parametrize("wrap", [iter, itertools.chain])
+def test_an_iterator_that_cannot_start_again_is_not_taken_for_empty(wrap):
+    numbers = (n for n in range(3))
+    with pytest.raises(jf.ReadError, match="did not start again"):
+        list(jf.data.from_iterable(lambda: wrap(numbers)).repeat(2))
+
+
+def test_a_generator_that_ctrl_c_ended_is_started_again():
+    interrupts = [KeyboardInterrupt]
+
+    def generate():
+        for number in range(300):
+            if number == 200 and interrupts:
+                raise interrupts.pop()
+            yield number
+
+    ds = jf.data.from_iterable(generate)
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError, KeyboardInterrupt):
+        list(ds)
+    assert ints(ds) == list(range(300))
+
+
+def test_large_records_are_not_kept_because_their_decoded_form_is_small():
+    alive = weakref.WeakSet()
+
+    class Record:
+        nbytes = 2**26
+
+        def __init__(self):
+            alive.add(self)
+
+    ds = jf.data.from_iterable(lambda: (Record() for _ in range(2000))).host_map(lambda _: 1)
+    assert sum(ints(ds)) == 2000 > 2 * len(alive)
 
 
 def test_tf_data():
@@ -304,6 +352,7 @@ def test_the_interpreter_exits_though_a_read_never_returns():
         (lambda: jf.data.from_npy(__file__), ValueError, "np.memmap"),
         (lambda: jf.data.from_npy([ROWS, ROWS.T]), ValueError, r"file 1 has elements int32\[19\]"),
         (lambda: jf.data.from_source({"train": [1]}), TypeError, "one split"),
+        (lambda: jf.data.from_source(np.ma.masked_equal(ROWS, 1)), ValueError, "filled"),
         (lambda: jf.data.from_source([]), ValueError, "no first element"),
         (lambda: list(jf.data.from_source(["text"])), TypeError, "host_map first"),
         (lambda: jf.data.from_iterable(iter([1])), TypeError, "cannot be started again"),

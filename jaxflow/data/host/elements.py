@@ -1,5 +1,6 @@
 """Turns Python objects into arrays of one spec, with every value intact."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,30 @@ _KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
 def _as_arrays(item: Any) -> Element:
     """A list counts as an array here, since that is how most sources hand out numbers."""
     return jax.tree.map(np.asarray, item, is_leaf=lambda part: isinstance(part, list))
+
+
+def own_copy(item: Any) -> Any:
+    """New containers and buffers, so that changing one item in place leaves the other intact."""
+    if type(item) is dict:  # JAX would sort the keys.
+        return {key: own_copy(value) for key, value in item.items()}
+    if type(item) is list:
+        return item.copy() if item and type(item[0]) in (int, float) else list(map(own_copy, item))
+    if isinstance(item, np.ndarray | bytearray):
+        return item.copy()
+    if jax.tree_util.all_leaves([item]):
+        return item
+    return jax.tree.map(own_copy, item, is_leaf=lambda part: part is not item)
+
+
+def size_of(item: Any) -> int:
+    """Roughly how many bytes an item holds."""
+    return sum(max(getattr(x, "nbytes", 0), sys.getsizeof(x)) for x in _parts(item))
+
+
+def _parts(item: Any) -> list[Any]:
+    if isinstance(item, dict):  # Its keys may not sort.
+        return [part for value in item.values() for part in _parts(value)]
+    return jax.tree.leaves(item)
 
 
 def spec_of(item: Any) -> Spec | None:
@@ -70,7 +95,7 @@ def unreadable(message: str, index: int) -> ReadError:
     return error
 
 
-def failure(origin: str, number: int, cause: Exception) -> ReadError:
+def failure(origin: str, number: int, cause: BaseException) -> ReadError:
     message = f"Element {number:,} of {origin}: {type(cause).__name__}: {cause!s:.500}"
     error = unreadable(message, number)
     error.__cause__ = cause

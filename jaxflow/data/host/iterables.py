@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -47,16 +48,17 @@ class _Cursor:
         while self.position < to and not (self.ended or self.error or stop.is_set()):
             try:
                 # Copied, since a generator may fill the same buffer again.
-                self.recent.append(jax.tree.map(_own_copy, next(self.items)))
+                self.recent.append(elements.own_copy(next(self.items)))
                 self.position += 1
             except StopIteration:
                 self.ended = True
             except Exception as error:
                 self.error = elements.failure("the iterable", self.position, error)
-
-
-def _own_copy(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+            except (
+                BaseException
+            ) as error:  # Ctrl-C ends a generator, and must not pass for its end.
+                self.error = elements.failure("the iterable", self.position, error)
+                raise
 
 
 class Replay:
@@ -74,7 +76,7 @@ class Replay:
         """Up to `count` items, and the error that came in place of the next, if one did."""
         with self._lock:
             if self._ahead is not None:
-                self._ahead.result()
+                self._ahead.wait()  # What it met is in its cursor.
             # An error met while reading ahead may be stale by now, so that pass starts anew.
             usable = (
                 x
@@ -87,19 +89,32 @@ class Replay:
             )
             cursor = cursor or _Cursor(epoch, iter(self._make()), collections.deque())
             others = [x for x in self._cursors if x is not cursor][: _MAX_CURSORS - 1]
+            if inspect.isgenerator(cursor.items) and any(x.items is cursor.items for x in others):
+                return [], _spent(start)
             if (cursor.recent.maxlen or 0) < (room := max(kept, 4 * count)):
                 cursor.recent = collections.deque(cursor.recent, room)
             cursor.advance(start + count)
+            if others and cursor.ended and not cursor.position:
+                return [], _spent(start)
             later = max(cursor.position - start, 0)
             items = list(itertools.islice(reversed(cursor.recent), later))[::-1][:count]
             error = cursor.error if len(items) < count else None
-            self._cursors = [cursor, *others]
+            # Some loaders rewind one iterator for each pass, which ends the passes before.
+            self._cursors = [cursor, *(x for x in others if x.items is not cursor.items)]
             self._ahead = (
                 workers.Task(functools.partial(cursor.advance, start + 2 * count))
                 if count > 1
                 else None
             )
             return items, error
+
+
+def _spent(position: int) -> ReadError:
+    return elements.unreadable(
+        f"Element {position:,} of the iterable: it did not start again from its beginning. Pass "
+        "from_iterable a function that makes a new iterator each time, and opens any file anew.",
+        position,
+    )
 
 
 def _filled(
@@ -129,6 +144,8 @@ class FromIterable(Stream):
     """The state is the position."""
 
     replay: Replay = static()
+    item_bytes: int = static()
+    """Of the first item as it was yielded, which is how items are kept."""
     decoders: tuple[tuple[Pinned, int], ...] = static(default=())
 
     def start(self) -> Any:
@@ -144,7 +161,7 @@ class FromIterable(Stream):
     def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
         require_decoded("reading", self.outline)
         spec = self.outline.spec
-        kept = min(_KEPT_BYTES // max(spec.nbytes, 1), _MAX_KEPT)
+        kept = min(_KEPT_BYTES // max(self.item_bytes, 1), _MAX_KEPT)
 
         def read(position: Any, epoch: Any, want: Any) -> Any:
             start, count = wide.int_of(position), int(want)
@@ -203,8 +220,10 @@ def _first_item(replay: Replay, verb: str) -> Any:
 
 def from_iterable(make: Callable[[], Iterable[Any]]) -> Stream:
     replay = Replay(make)
-    spec, history = operators.described(_first_item(replay, "from_iterable"))
-    return FromIterable(Outline(MAX_COUNT, spec, history=history), Past(), replay)
+    first = _first_item(replay, "from_iterable")
+    spec, history = operators.described(first)
+    outline = Outline(MAX_COUNT, spec, history=history)
+    return FromIterable(outline, Past(), replay, elements.size_of(first))
 
 
 def host_map(upstream: Stream, f: AnyFunction, threads: int, first: AnyFunction) -> Stream:

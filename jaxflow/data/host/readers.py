@@ -53,6 +53,8 @@ class File:
                 f"from_npy: {source} is cut short, or is no .npy file of numbers ({error}). For a "
                 "raw file, pass np.memmap(path, dtype, mode='r')."
             ) from error
+        if np.ma.is_masked(rows):
+            raise ValueError("from_npy: the array's mask would be lost. Pass array.filled(value).")
         whole: Any = rows
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -176,7 +178,8 @@ def decoded(
 ) -> list[Any]:
     def call(pair: tuple[int, Any]) -> Any:
         try:
-            return function(pair[1])
+            # The item may be read again, and `function` may change it in place.
+            return function(elements.own_copy(pair[1]))
         except Exception as error:
             raise elements.failure("host_map", pair[0], error) from error
 

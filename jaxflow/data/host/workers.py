@@ -47,8 +47,11 @@ class Task(Generic[T]):
         # At exit, waiting for the task that started this one is enough.
         weakref.finalize(self, _end, self._thread, stop).atexit = not hasattr(_current, "stop")
 
-    def result(self) -> T:
+    def wait(self) -> None:
         self._thread.join()
+
+    def result(self) -> T:
+        self.wait()
         value, error = self._outcome
         if error is not None:
             raise error
