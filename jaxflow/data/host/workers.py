@@ -30,6 +30,7 @@ class Task(Generic[T]):
 
     def __init__(self, function: Callable[[], T]) -> None:
         outcome: list[Any] = []
+        self._finished = finished = threading.Event()
         stop, x64 = _Signal(), jax.numpy.result_type(int).itemsize == 8
 
         def work() -> None:
@@ -39,6 +40,7 @@ class Task(Generic[T]):
                     outcome.extend([function(), None])
             except BaseException as error:
                 outcome.extend([None, error])
+            finished.set()
 
         # A daemon, so that a read that never returns cannot keep the interpreter alive.
         self._thread = threading.Thread(target=work, name="jaxflow-reader", daemon=True)
@@ -48,6 +50,8 @@ class Task(Generic[T]):
         weakref.finalize(self, _end, self._thread, stop).atexit = not hasattr(_current, "stop")
 
     def wait(self) -> None:
+        # At exit Python 3.11 wakes threads that are in `join`, and one that has used JAX aborts.
+        self._finished.wait()
         self._thread.join()
 
     def result(self) -> T:
