@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +47,8 @@ class Table:
 
     def query(self, select: Sequence[str], rest: str = "", **parameters: Any) -> Any:
         text = f"SELECT {', '.join(select)} FROM {self.source} {rest}"
-        used = {k: v for k, v in (self.parameters | parameters).items() if f"${k}" in text}
+        code = re.sub(r"""'[^']*'|"[^"]*\"""", "", text)  # A column's name may hold a $.
+        used = {k: v for k, v in (self.parameters | parameters).items() if f"${k}" in code}
         return self.connection.execute(text, used)
 
     def cell(self, column: Column, row: int) -> Any:
