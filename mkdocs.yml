@@ -25,7 +25,8 @@ plugins:
       handlers:
         python:
           options:
-            docstring_style: google
+            extensions: [.ci/fence_examples.py]
+            docstring_style: null
             show_root_heading: true
             show_source: false
             members_order: source

@@ -279,6 +279,7 @@ def test_real_series(third_party_data):
         (text(), {"skip_rows": [9]}, "has 4 data rows"),
         ("2024-01-01;2,5\n2024-01-02;4,5\n", {}, "delimiter="),
         ("a,id\n" + "1,\n" * 2100 + "1,16777217\n", {}, "a float would round"),
+        ("a,b\n" + "1,2\n" * 9 + "1,2,,,,9\n", {}, "data row 10.*more cells"),
         ("a,a\n1,2\n", {}, "2 columns named 'a'"),
         ("a,b\nx,y\n", {}, "no numeric column"),
         ('a,b\n1,x\n2,"y\n3,z\n4,z\n', {}, "quote"),

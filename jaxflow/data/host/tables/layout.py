@@ -35,7 +35,7 @@ def csv_table(
 def _of_width(
     connection: Any, path: Path, parameters: dict[str, Any], width: int, header: int | None
 ) -> Table:
-    cells = [f"c{number}" for number in range(width + 1)]  # One more shows rows that are too long.
+    cells = [f"c{number}" for number in range(width + 2)]  # More show the rows that are too long.
     parameters = parameters | {"cells": dict.fromkeys(cells, "VARCHAR")}
     # No text is NULL, so NULL marks a cell that its row does not have.
     source = (
@@ -55,7 +55,8 @@ def _of_width(
         raise ValueError(f"{path} has no rows. Check that it was saved in full.")
     names, table.first_row = _header(table, rows, header)
     table.columns = [Column(name, cell, "CELL") for name, cell in zip(names, cells, strict=False)]
-    excess = " OR ".join(f"trim({cell}) > ''" for cell in cells[len(names) :]) or "false"
+    beyond = (f"trim({cell}) > ''" for cell in cells[len(names) :])
+    excess = " OR ".join([*beyond, f"{cells[-1]} IS NOT NULL"])  # DuckDB drops any after that.
     last = cells[len(names) - 1]
     table.shape_check = (
         f"CASE WHEN {last} IS NULL THEN 1 WHEN {excess} THEN 2 "

@@ -50,20 +50,19 @@ def readings(
         and (first[1] in "/.-" or first[2] in "/.-")
         and first.lstrip("0123456789")[1:2].isdigit()
     ):
-        naive, zoned = (f"epoch_us(try_cast({text} AS TIMESTAMP{x}))" for x in ("", "TZ"))
-        like_first = f"strlen({column.sql}::VARCHAR) = {len(first)}"
-        iso = zoned if _has_offset(first) else f"if({like_first}, {naive}, {zoned})"
-        parsed = f"coalesce({iso}, epoch_us(try_strptime({text}, $plain)))"
-        return [f"CASE WHEN NOT regexp_matches({text}, {_SHORT_START}) THEN {parsed} END"], {
-            "plain": _PLAIN
-        }
+        return [_year_first(column, first)], {"plain": _PLAIN}
     formats = {"day_first": _DAY_FIRST, "month_first": _MONTH_FIRST}
     return [f"epoch_us(try_strptime({text}, ${name}))" for name in formats], formats
 
 
-def _has_offset(text: str) -> bool:
-    """Reading offsets is slower, so it is skipped for cells as long as a first that has none."""
-    return any(mark in text[11:].upper() for mark in "+-ZU")
+def _year_first(column: Column, first: str) -> str:
+    cell = f"{column.sql}::VARCHAR"
+    naive, zoned = (f"epoch_us(try_cast({cell} AS TIMESTAMP{x}))" for x in ("", "TZ"))
+    # Reading offsets is slow, so it is skipped for the usual shapes that have none.
+    shape = "____-__-__" if len(first) <= 10 else "____-__-_____:__" + ":__" * (len(first) > 16)
+    parsed = f"coalesce({zoned}, epoch_us(try_strptime(trim({cell}), $plain)))"
+    other = f"CASE WHEN NOT regexp_matches(trim({cell}), {_SHORT_START}) THEN {parsed} END"
+    return f"CASE WHEN {cell} LIKE '{shape}' THEN {naive} ELSE {other} END"
 
 
 def in_units(table: Table, max_gap: Any, is_clock: bool) -> Any:
