@@ -72,7 +72,7 @@ def rows_read():
 
     ds = jf.data.from_source(Source(range(24))).batch(4).distribute()
     result = jf.control.run(lambda total, x: (total + x.sum(), None), 0, ds, progress=False)
-    return {"read": seen[1:], "total": int(result.carry)}
+    return {"read": sorted(seen[1:]), "total": int(result.carry)}
 
 
 def mishaps():

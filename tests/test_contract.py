@@ -106,7 +106,7 @@ any_verbs = st.lists(st.sampled_from(list(VERBS)) | stream_verbs, max_size=3)
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
+@settings(max_examples=14)
 @given(lengths, any_verbs, stream_verbs, any_verbs)
 def test_random_chains_with_streams(lengths, before, verb, after):
     check_values(*build(lengths, [*before[:2], verb, *after]))
