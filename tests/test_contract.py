@@ -68,6 +68,7 @@ def test_random_chains_give_the_right_values(lengths, verbs):
     check_values(*build(lengths, verbs))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(lengths, chains)
 def test_random_chains_give_the_right_values_when_distributed(lengths, verbs):

@@ -204,6 +204,7 @@ def test_each_device_gets_its_rows_and_replicas_read_none(explicit):
     assert total.tolist() == fold(jnp.add, zeros, ds)[0].tolist() == expected.sum(0).tolist()
 
 
+@pytest.mark.slow
 def test_array_record_grain_and_hugging_face(tmp_path):
     import datasets
     import grain

@@ -39,6 +39,7 @@ def test_the_order_is_the_reference_order(n):
     assert epochs(n, 2, seed=9).tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", [epochs, seeds])
 @pytest.mark.parametrize("n", [2, 3, 4, 5, 6, 7])
 def test_all_orders_of_a_tiny_dataset_are_equally_likely(n, draw):

@@ -88,6 +88,7 @@ def live_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "ahead"), [(8, 32), (1024, 21), (16_384, 1)])
 def test_iteration_reads_ahead_within_its_budget(batch, ahead):
     ds = jf.data.from_arrays(ROWS).sliding_window(64).shuffle(0).repeat().batch(batch)
