@@ -1,4 +1,4 @@
-"""Selecting and poisoning arrays of any dtype, keys included."""
+"""Selecting, indexing and poisoning arrays of any dtype, keys included."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def select(choice: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Ar
 
 def constant(like: jax.Array, value: Any) -> jax.Array:
     """A scalar of the dtype of `like`."""
-    if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+    if not is_key(like):
         return jnp.asarray(np.array(value, like.dtype))
     words = np.full(jax.random.key_data(like).shape[like.ndim :], value, np.uint32)
     return jax.random.wrap_key_data(jnp.asarray(words), impl=jax.random.key_impl(like))
@@ -39,3 +39,28 @@ def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
     if jnp.issubdtype(value.dtype, jnp.complexfloating):  # A complex product spoils infinities.
         return jax.lax.complex(value.real * factor, value.imag * factor)
     return value * factor
+
+
+def is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def without_key_type(array: jax.Array) -> jax.Array:
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def row(block: Any, index: jax.Array | int) -> Any:
+    return jax.tree.map(
+        lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False),
+        block,
+    )
+
+
+def set_row(block: Any, index: jax.Array, element: Any) -> Any:
+    return jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_index_in_dim(
+            x, y, index, 0, allow_negative_indices=False
+        ),
+        block,
+        element,
+    )

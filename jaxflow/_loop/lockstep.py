@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflow._elementwise import select
+from jaxflow._elementwise import is_key, select
 from jaxflow._loop.body import Arguments, Body, Some, pick, put
 from jaxflow._tracing import varying_axes
 
@@ -63,7 +63,7 @@ def borrow_devices(count: jax.Array, arguments: Arguments, axes: tuple[Any, ...]
 
 def _only(chosen: jax.Array, value: jax.Array, total: Any) -> jax.Array:
     """The chosen one's value, as a sum in which the others are zero."""
-    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         words = _only(chosen, jax.random.key_data(value), total)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
     value = jax.lax.stop_gradient(value)

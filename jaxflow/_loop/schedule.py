@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import row, set_row
+
 MAX_STEPS = 2**31 - 1
 _UNBOUNDED_DEPTH = 64
 _BOUNDED_DEPTH = 48  # The least that still reverses 20,000 steps in three passes.
@@ -36,8 +38,8 @@ def _reach(depth: int) -> np.ndarray[Any, Any]:
 def _stride(depth: int, checkpoints: jax.Array, length: jax.Array) -> jax.Array:
     """How far into `length` steps the next checkpoint belongs."""
     table = jnp.asarray(_reach(depth))
-    reach, one_fewer = _row(table, checkpoints), _row(table, checkpoints - 1)
-    before, after = (jnp.where(reach < length, row, 0).max() for row in (reach, one_fewer))
+    reach, one_fewer = row(table, checkpoints), row(table, checkpoints - 1)
+    before, after = (jnp.where(reach < length, x, 0).max() for x in (reach, one_fewer))
     return jnp.minimum(before, length - after)
 
 
@@ -57,21 +59,21 @@ def in_reverse(
     def sweep(state: Any) -> Any:
         """Pushes one checkpoint or, if every step after the top one fits, reverses those."""
         end, top, positions, stack, cotangent = state
-        position, checkpoints = _row(positions, top), depth - 1 - top
+        position, checkpoints = row(positions, top), depth - 1 - top
         length = end - position
         fits = length <= checkpoints + 1
         stride = jnp.where(fits, length - 1, _stride(depth, checkpoints, length))
 
         def forwards(number: jax.Array, state: Any) -> Any:
             carry = advance(state[0])
-            return carry, _set_row(state[1], top + 1 + jnp.where(fits, number, 0), carry)
+            return carry, set_row(state[1], top + 1 + jnp.where(fits, number, 0), carry)
 
         def backwards(number: jax.Array, cotangent: Any) -> Any:
-            return retreat(_row(stack, top + stride - number), cotangent)
+            return retreat(row(stack, top + stride - number), cotangent)
 
-        _, stack = jax.lax.fori_loop(zero, stride, forwards, (_row(stack, top), stack))
+        _, stack = jax.lax.fori_loop(zero, stride, forwards, (row(stack, top), stack))
         cotangent = jax.lax.fori_loop(zero, jnp.where(fits, length, 0), backwards, cotangent)
-        positions = _set_row(positions, top + 1, position + stride)
+        positions = set_row(positions, top + 1, position + stride)
         end, top = jnp.where(fits, position, end), jnp.where(fits, top - 1, top + 1)
         return end, top, positions, stack, cotangent
 
@@ -79,20 +81,3 @@ def in_reverse(
     positions, stack = jax.tree.map(lambda x: jax.lax.broadcast(x, (depth,)), (zero, start))
     state = count, zero, positions, stack, cotangent
     return jax.lax.while_loop(lambda state: state[0] > 0, sweep, state)[-1]
-
-
-def _row(stack: Any, index: jax.Array) -> Any:
-    return jax.tree.map(
-        lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False),
-        stack,
-    )
-
-
-def _set_row(stack: Any, index: jax.Array, row: Any) -> Any:
-    return jax.tree.map(
-        lambda x, y: jax.lax.dynamic_update_index_in_dim(
-            x, y, index, 0, allow_negative_indices=False
-        ),
-        stack,
-        row,
-    )

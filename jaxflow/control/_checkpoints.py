@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import is_key, without_key_type
 from jaxflow.control._parts import Parts
 from jaxflow.control._team import Team, to_host
 from jaxflow.data._dataset import Dataset
@@ -100,7 +100,7 @@ class Checkpoints:
     def save(self, step: int, parts: Parts, state: AnyState) -> None:
         """Either adds a whole checkpoint and drops the oldest, or changes nothing."""
         handle, labels = self._ds.to_string_handle(state), _labels(parts)
-        arrays, failure = [to_host(_raw(array)) for array in parts.arrays], None
+        arrays, failure = [to_host(without_key_type(array)) for array in parts.arrays], None
         try:
             if self._team.leads:
                 self._write(step, handle, labels, arrays)
@@ -168,7 +168,7 @@ class Checkpoints:
                     f"run: cannot resume from {folder}. Its carry has {stored} where this one "
                     f"has {own}. {_START_ANEW}"
                 )
-        arrays = self._load(folder, list(map(_raw, like.arrays)), checksums)
+        arrays = self._load(folder, list(map(without_key_type, like.arrays)), checksums)
         return dataclasses.replace(like, arrays=list(map(_placed, arrays, like.arrays))), state
 
     def _load(self, folder: Path, like: list[Any], checksums: object) -> list[Any]:
@@ -208,21 +208,13 @@ def _checksum(array: np.ndarray[Any, Any]) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
-def _is_key(array: jax.Array) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _raw(array: jax.Array) -> jax.Array:
-    return jax.random.key_data(array) if _is_key(array) else array
-
-
 def _placed(stored: np.ndarray[Any, Any], like: jax.Array) -> jax.Array:
     """With the type and placement of `like`, so that the step computes just as it did before."""
     if like.committed:
-        sharding = _raw(like).sharding
+        sharding = without_key_type(like).sharding
         array = jax.make_array_from_callback(stored.shape, sharding, lambda part: stored[part])
     else:
         array = jax.device_put(stored)
-    if _is_key(like):
+    if is_key(like):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     return like.at[...].set(array) if jax.typeof(like).weak_type else array

@@ -11,7 +11,7 @@ from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
 from jaxflow.data._arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data._dataset import Dataset, operator_of
-from jaxflow.data._placing import replicate
+from jaxflow.data._placing import placed_for, replicate
 from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import reading, wide
@@ -55,9 +55,7 @@ def fold(
         if end > outline.size and outline.endless and not is_stream:
             raise reading.past_the_end("fold", outline)
     count = replicate(wide.words_of(limit), operator.sharding)
-    carry, state = _compiled(step)(
-        tie(carry), operator, _reading.placed_for(operator, state), count
-    )
+    carry, state = _compiled(step)(tie(carry), operator, placed_for(operator, state), count)
     result = untie(carry), state
     if is_stream and not is_tracing():
         try:

@@ -90,7 +90,7 @@ class Job:
         self.done = _Done(self.first_step, parts, state)
 
     def advance(self, steps: int) -> int:
-        """Takes up to that many steps, and says how many. None means that a stream has ended."""
+        """Takes up to that many steps, and says how many. 0 means that a stream has ended."""
         (step, parts, state), operator = self.done, self._operator
         if not isinstance(operator, Stream):
             if step == operator.size:

@@ -14,7 +14,7 @@ from jaxflow.data import _handles
 from jaxflow.data._arguments import MAX_COUNT, whole_number
 from jaxflow.data._constructors import listed
 from jaxflow.data._dataset import Dataset, operator_of
-from jaxflow.data._placing import replicate
+from jaxflow.data._placing import part_on, replicate
 from jaxflow.data._reading import Pipeline, held_bytes
 from jaxflow.data._recipe import Recipe, stage
 from jaxflow.data._spec import Element, Spec, spec_mismatch
@@ -167,7 +167,7 @@ class MultiDeviceIterator:
         if element_spec is not None and (problem := spec_mismatch(verb, element_spec, spec)):
             raise ValueError(problem)
         index, device = before.indices[local.index(shard)], self.devices[shard]
-        operator, held = jax.tree.map(lambda leaf: _copy_on(device, leaf), self._operator), None
+        operator, held = jax.tree.map(lambda leaf: part_on(device, leaf), self._operator), None
         if isinstance(operator, Stream):
             with _no_mesh():
                 element, held, size = _pull_round(operator, state.streams, self.devices, shard)
@@ -329,7 +329,7 @@ def _pull_round(
 ) -> tuple[Element, Any, int]:
     """One shard's element, the states with its own a round further on, and how far that reached."""
     held, device = jax.device_put(held, _sharding(devices)), devices[shard]
-    own = jax.tree.map(lambda leaf: _copy_on(device, leaf)[0], held)
+    own = jax.tree.map(lambda leaf: part_on(device, leaf)[0], held)
     block, _, own = streams.pull(stream, own, np.int32(len(devices)), len(devices))
     streams.raise_for("get_next_from_shard", own.fault, own.position)
 
@@ -352,7 +352,3 @@ def _no_mesh() -> contextlib.AbstractContextManager[Any]:
     return (
         contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
     )
-
-
-def _copy_on(device: Any, array: jax.Array) -> jax.Array:
-    return next(shard.data for shard in array.addressable_shards if shard.device == device)

@@ -36,3 +36,12 @@ def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
 
     with jax.core.eval_context():  # Concrete arrays stay concrete, even inside a trace.
         return jax.tree.map(place, tree)
+
+
+def placed_for(pipeline: Any, state: Any) -> Any:
+    """A state from other devices, or from storage, moved to where the pipeline runs."""
+    return state if pipeline.sharding is None else replicate(state, pipeline.sharding)
+
+
+def part_on(device: Any, array: jax.Array) -> jax.Array:
+    return next(shard.data for shard in array.addressable_shards if shard.device == device)

@@ -39,10 +39,6 @@ def start(pipeline: Pipeline) -> AnyState:
     return indexed.state_at(pipeline, 0)
 
 
-def placed_for(pipeline: Pipeline, state: AnyState) -> AnyState:
-    return state if pipeline.sharding is None else replicate(state, pipeline.sharding)
-
-
 def require_state(verb: str, pipeline: Pipeline, state: AnyState) -> None:
     if isinstance(pipeline, Stream):
         return streams.require_state(verb, pipeline, state)

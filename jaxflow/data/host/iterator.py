@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxflow._elementwise import row
 from jaxflow.data._spec import Element
 from jaxflow.data.host.loading import Loader, element_of
-from jaxflow.data.indexed import blocks
 from jaxflow.data.indexed.base import Operator, Plan
 from jaxflow.data.indexed.iterator import Iterator
 from jaxflow.data.indexed.reading import State
@@ -37,4 +37,4 @@ class HostIterator(Iterator):
 @jax.jit
 def _all_of(operator: Operator, plans: Plan) -> list[Element]:
     room = len(jax.tree.leaves(plans)[0])
-    return [operator.assemble(blocks.nth(plans, number), 0) for number in range(room)]
+    return [operator.assemble(row(plans, number), 0) for number in range(room)]

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import row
 from jaxflow._loop import loop
-from jaxflow.data._placing import replicate
+from jaxflow.data._placing import part_on, replicate
 from jaxflow.data._spec import Element
 from jaxflow.data.host.operators import Computed, Loaded, OnHost
 from jaxflow.data.host.workers import Task
@@ -80,7 +81,7 @@ def _loaded(plans: Plan, owners: dict[Any, Any]) -> Plan:
         rows_at: dict[str, Element] = {}
         for shard in shards:
             if str(shard.index) not in rows_at:
-                own = jax.tree.map(functools.partial(_part_on, shard.device), (lookup, owner))
+                own = jax.tree.map(functools.partial(part_on, shard.device), (lookup, owner))
                 rows_at[str(shard.index)] = on_one_device(*own)
 
         def joined(*parts: Any) -> jax.Array:
@@ -93,10 +94,6 @@ def _loaded(plans: Plan, owners: dict[Any, Any]) -> Plan:
         return Loaded(jax.tree.map(joined, *rows_at.values()))
 
     return jax.tree.map(loaded, plans, is_leaf=is_lookup)
-
-
-def _part_on(device: Any, array: jax.Array) -> jax.Array:
-    return next(shard.data for shard in array.addressable_shards if shard.device == device)
 
 
 class Loader:
@@ -155,7 +152,7 @@ def _room(operator: Operator) -> jax.Array:
 
 @jax.jit
 def element_of(operator: Operator, plans: Plan, number: jax.Array) -> Element:
-    return operator.assemble(blocks.nth(plans, number), 0)
+    return operator.assemble(row(plans, number), 0)
 
 
 def element_at(operator: Operator, position: int) -> Element:

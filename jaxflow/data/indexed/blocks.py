@@ -72,13 +72,3 @@ def _nbytes(aval: Any) -> int:
 
 def affordable(budget: int, each: int, at_most: int) -> int:
     return max(min(budget // max(each, 1), at_most), 1)
-
-
-def nth(plans: Plan, number: int | jax.Array) -> Plan:
-    """One plan out of a block."""
-    return jax.tree.map(
-        lambda x: jax.lax.dynamic_index_in_dim(
-            x, number, keepdims=False, allow_negative_indices=False
-        ),
-        plans,
-    )

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxflow._elementwise import row
 from jaxflow._tracing import is_tracing
 from jaxflow.data._placing import replicate
 from jaxflow.data._spec import Element
@@ -78,7 +79,7 @@ def _fetch_block(operator: Operator, position: jax.Array) -> list[Element]:
     count = blocks.affordable(_BLOCK_OPERATIONS, cost.operations, min(operator.size, MAX_BLOCK))
     count = blocks.affordable(BLOCK_BYTES, max(cost.nbytes, blocks.plan_bytes(operator)), count)
     plans = blocks.plan_from(operator, position, count)
-    return [operator.assemble(blocks.nth(plans, number), 0) for number in range(count)]
+    return [operator.assemble(row(plans, number), 0) for number in range(count)]
 
 
 def refuse_in_trace() -> None:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxflow._elementwise import row
 from jaxflow._loop import loop
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import blocks, wide
@@ -50,7 +51,7 @@ def fold_elements(
 
         def run_step(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
             number, carry = state
-            return number + 1, step(carry, operator.assemble(blocks.nth(plans, number), 0))
+            return number + 1, step(carry, operator.assemble(row(plans, number), 0))
 
         start = jnp.zeros_like(trips), carry
         return remaining, loop(lambda state: state[0] < trips, run_step, start, count)[1]

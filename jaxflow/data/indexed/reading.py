@@ -10,7 +10,7 @@ from jax.core import Tracer
 
 from jaxflow._tracing import is_tracing
 from jaxflow.data._masked import poison_unless
-from jaxflow.data._placing import replicate
+from jaxflow.data._placing import placed_for, replicate
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import blocks, wide
 from jaxflow.data.indexed.base import ENDLESS_REMEDY, Operator, Outline
@@ -41,11 +41,6 @@ def shown(state: Any, failure: str, more: str = "") -> str:
 
 def state_at(operator: Operator, position: int) -> State:
     return State(*replicate((wide.words_of(position), np.False_), operator.sharding))
-
-
-def placed_for(operator: Operator, state: State) -> State:
-    """A state from other devices, or from storage, moved to where the operator runs."""
-    return state if operator.sharding is None else replicate(state, operator.sharding)
 
 
 def require_state(verb: str, state: Any) -> None:

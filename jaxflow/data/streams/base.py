@@ -187,20 +187,3 @@ def scatter(block: Element, index: jax.Array, chosen: jax.Array, rows: Element) 
     return jax.tree.map(
         lambda x, y: x.at[index].set(y, mode="drop", wrap_negative_indices=False), block, rows
     )
-
-
-def row(block: Element, index: jax.Array | int) -> Element:
-    return jax.tree.map(
-        lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False),
-        block,
-    )
-
-
-def set_row(block: Element, index: jax.Array, element: Element) -> Element:
-    return jax.tree.map(
-        lambda x, y: jax.lax.dynamic_update_index_in_dim(
-            x, y, index, 0, allow_negative_indices=False
-        ),
-        block,
-        element,
-    )

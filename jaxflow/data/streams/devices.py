@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jaxflow._elementwise import row
 from jaxflow.data._masked import pad, poison_unless
 from jaxflow.data._pytree import pytree, static
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed import distribute, shards, wide
 from jaxflow.data.indexed.wide import u64
 from jaxflow.data.streams import reading
-from jaxflow.data.streams.base import Chained, Pulled, Stream, number, row
+from jaxflow.data.streams.base import Chained, Pulled, Stream, number
 from jaxflow.data.streams.reading import StreamState
 
 

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxflow._elementwise import row
+from jaxflow.data._placing import placed_for
 from jaxflow.data._spec import Element
 from jaxflow.data.indexed.blocks import affordable
 from jaxflow.data.indexed.iterator import BLOCK_BYTES, MAX_BLOCK, Iterator, refuse_in_trace
 from jaxflow.data.streams import reading
-from jaxflow.data.streams.base import Stream, row
+from jaxflow.data.streams.base import Stream
 from jaxflow.data.streams.reading import StreamState
 
 _ALL = np.int32(MAX_BLOCK)
@@ -21,7 +23,7 @@ class StreamIterator(Iterator):
         refuse_in_trace()
         reading.consumed("iterate", stream, state)
         self.dataset, self._stream = dataset, stream
-        self._before = reading.placed_for(stream, state)
+        self._before = placed_for(stream, state)
         """The state before the block in hand."""
         self._handed_out, self._ready = 0, deque()
         self._coming: Any = None

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxflow._elementwise import row, set_row
 from jaxflow._loop import loop
 from jaxflow._tracing import AnyFunction
 from jaxflow.data._arguments import MAX_COUNT
@@ -14,16 +15,7 @@ from jaxflow.data.indexed import hashing, maps, sources, wide
 from jaxflow.data.indexed.base import History
 from jaxflow.data.indexed.slicing import cut_history
 from jaxflow.data.streams import combine
-from jaxflow.data.streams.base import (
-    Chained,
-    Pulled,
-    Stream,
-    following,
-    number,
-    places,
-    row,
-    set_row,
-)
+from jaxflow.data.streams.base import Chained, Pulled, Stream, following, number, places
 from jaxflow.data.streams.functions import trace_predicate, trace_step
 from jaxflow.data.streams.sources import as_stream
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxflow._elementwise import row, set_row
 from jaxflow._loop import loop
 from jaxflow.data._masked import Masked
 from jaxflow.data._pytree import pytree, static
@@ -20,8 +21,6 @@ from jaxflow.data.streams.base import (
     number,
     places,
     require_buffer,
-    row,
-    set_row,
     zeros,
 )
 from jaxflow.data.streams.consuming import Progress, consume, input_room

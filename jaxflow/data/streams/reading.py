@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import row
 from jaxflow._loop import loop
 from jaxflow._tracing import is_tracing
 from jaxflow.data._masked import poison_unless
-from jaxflow.data._placing import replicate
+from jaxflow.data._placing import placed_for
 from jaxflow.data._spec import Element, Spec
 from jaxflow.data.indexed import wide
 from jaxflow.data.indexed.base import ENDLESS_REMEDY
 from jaxflow.data.indexed.blocks import affordable
 from jaxflow.data.indexed.reading import shown
-from jaxflow.data.streams.base import Fault, Stream, number, recalled, row
+from jaxflow.data.streams.base import Fault, Stream, number, recalled
 from jaxflow.data.streams.selecting import SEARCH_BYTES, SEARCH_ELEMENTS
 from jaxflow.errors import OutOfRangeError, StreamError
 
@@ -67,10 +68,6 @@ def start(stream: Stream) -> StreamState:
 
 def state_spec(stream: Stream) -> Spec:
     return Spec.of(_start.eval_shape(stream))
-
-
-def placed_for(stream: Stream, state: StreamState) -> StreamState:
-    return state if stream.sharding is None else replicate(state, stream.sharding)
 
 
 def require_state(verb: str, stream: Stream, state: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxflow._elementwise import row
 from jaxflow._tracing import AnyFunction
 from jaxflow.data._arguments import MAX_COUNT
 from jaxflow.data._function import Function
@@ -25,7 +26,6 @@ from jaxflow.data.streams.base import (
     number,
     places,
     require_buffer,
-    row,
     scatter,
 )
 from jaxflow.data.streams.consuming import Progress, consume, input_room

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxflow._elementwise import set_row
 from jaxflow._loop import loop
 from jaxflow._tracing import AnyFunction
 from jaxflow.data._arguments import MAX_COUNT
@@ -13,7 +14,7 @@ from jaxflow.data._pytree import pytree
 from jaxflow.data.indexed import blocks, wide
 from jaxflow.data.indexed.base import Operator, Outline, inputs_of, only_where
 from jaxflow.data.indexed.segments import BoundariesUnknown
-from jaxflow.data.streams.base import Fault, Past, Pulled, Stream, number, places, set_row
+from jaxflow.data.streams.base import Fault, Past, Pulled, Stream, number, places
 from jaxflow.data.streams.functions import trace_step
 
 

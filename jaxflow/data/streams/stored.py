@@ -6,18 +6,14 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import is_key, without_key_type
 from jaxflow.errors import HandleError
 
 
-def _is_key(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-
-
 def _raw(held: Any) -> list[Any]:
-    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(held)]
+    return [without_key_type(x) for x in jax.tree.leaves(held)]
 
 
 def encode(held: Any) -> str:
@@ -41,6 +37,6 @@ def decode(text: Any, like: Any) -> Any:
     leaves, start = [], 0
     for leaf, raw, size in zip(jax.tree.leaves(like), types, sizes, strict=True):
         array: Any = np.frombuffer(data[start : start + size], raw.dtype).reshape(raw.shape)
-        leaves.append(jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array)
+        leaves.append(jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf) else array)
         start += size
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._elementwise import poison, select
+from jaxflow._elementwise import poison, row, select
 from jaxflow.control.graph.nodes import Unshaped, plain
 from jaxflow.control.graph.tensorflow.table import integer, integers, is_static, op
 from jaxflow.data import _pytree
@@ -38,7 +38,7 @@ class Rows:
         if not self.size:  # A loop that never runs is traced all the same.
             shape = (*indices.shape, *self.buffer.shape[1:])
             return jnp.full(shape, poison(self.buffer))
-        rows = self.buffer[indices] if indices.ndim else self._row(self.buffer, indices)
+        rows = self.buffer[indices] if indices.ndim else row(self.buffer, indices)
         return select(self._inside(indices) & ~self.spoilt, rows, poison(rows))
 
     def write(self, indices: Any, rows: Any) -> "Rows":
@@ -62,10 +62,6 @@ class Rows:
 
     def _inside(self, indices: Any) -> Any:
         return jnp.logical_and(indices >= 0, indices < self.size)
-
-    @staticmethod
-    def _row(buffer: Any, index: Any) -> Any:
-        return jax.lax.dynamic_index_in_dim(buffer, index, 0, False, allow_negative_indices=False)
 
 
 @jax.tree_util.register_static
