@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 
 AnyFunction = Callable[..., Any]
 T = TypeVar("T")
@@ -34,6 +34,20 @@ def keeping_64_bits(values: Iterable[Any]) -> contextlib.AbstractContextManager[
     """What was traced under a local `jax.enable_x64` may be transformed after that has ended."""
     dtypes = {getattr(getattr(value, "aval", value), "dtype", None) for value in values}
     return jax.enable_x64(True) if dtypes & WIDE_DTYPES else contextlib.nullcontext()
+
+
+_OPENED: "weakref.WeakKeyDictionary[ClosedJaxpr, ClosedJaxpr]" = weakref.WeakKeyDictionary()
+
+
+def with_constants_as_arguments(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The same computation, taking `closed.consts` first, so that no cache keeps them alive.
+
+    One jaxpr always gives the same result, which can therefore be a static argument.
+    """
+    if closed not in _OPENED:
+        evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+        _OPENED[closed] = jax.make_jaxpr(evaluate)(closed.consts, *closed.in_avals)
+    return _OPENED[closed]
 
 
 def referable(function: AnyFunction) -> AnyFunction:

@@ -1,22 +1,18 @@
 """Traces a condition and a body, and runs them as one `lax.while_loop` with our derivative."""
 
 import contextlib
-import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxflow._carry import require_structure, require_types
 from jaxflow._loop.body import Arguments, Body, Some, pick, put
 from jaxflow._loop.result import with_derivative
 from jaxflow._loop.schedule import MAX_STEPS, depth_for
-from jaxflow._tracing import AnyFunction, referable, varying_axes
-
-__all__ = ["MAX_STEPS", "limited_loop", "loop"]
+from jaxflow._tracing import AnyFunction, referable, varying_axes, with_constants_as_arguments
 
 Carry = TypeVar("Carry")
 Condition = Callable[[Arguments], jax.Array]
@@ -46,8 +42,8 @@ def limited_loop(
 class _Program(NamedTuple):
     """Both jaxprs take their constants, and then the carry."""
 
-    cond: Any
-    body: Any
+    cond: ClosedJaxpr
+    body: ClosedJaxpr
     depth: int
     limit: int | None
 
@@ -74,7 +70,8 @@ def _call(
             break
         leaves = widened
     require_types("while_loop", init, stepped.out_avals, promote=False)
-    program = _Program(_opened(tested), _opened(stepped), depth_for(bound), limit)
+    test, step = map(with_constants_as_arguments, (tested, stepped))
+    program = _Program(test, step, depth_for(bound), limit)
     leaves, finished = _compiled_run(program, tested.consts, stepped.consts, leaves)
     return jax.tree.unflatten(structure, leaves), finished
 
@@ -113,17 +110,6 @@ def _carried(stepped: Any, size: int) -> tuple[int, ...]:
     """The leaves that the body changes. The others, such as a dataset, need no checkpoints."""
     inputs, results = stepped.jaxpr.invars[-size:], stepped.jaxpr.outvars
     return tuple(index for index in range(size) if results[index] is not inputs[index])
-
-
-_OPENED: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-
-
-def _opened(closed: Any) -> Any:
-    """The same jaxpr with its constants as arguments, so that no cache keeps them alive."""
-    if closed not in _OPENED:
-        evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
-        _OPENED[closed] = jax.make_jaxpr(evaluate)(closed.consts, *closed.in_avals)
-    return _OPENED[closed]
 
 
 def _run(
