@@ -345,6 +345,14 @@ def test_exceeding_max_steps_raises_or_poisons():
     assert np.isnan(jax.jit(jax.grad(lambda w: limited(w)[1]))(2.0))
 
 
+def test_transposing_a_loop_is_refused_with_the_remedy():
+    def doubled(x):
+        return while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * 2), (0, x))[1]
+
+    with pytest.raises(TypeError, match=r"cannot be transposed.*jax\.vjp"):
+        jax.linear_transpose(doubled, 1.0)(1.0)
+
+
 def test_refs_keep_working_as_in_lax():
     total = jax.new_ref(0.0)
 

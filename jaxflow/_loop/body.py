@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters.partial_eval import dce_jaxpr
 
 Arguments = Sequence[jax.Array]
 Some = dict[int, jax.Array]
@@ -33,9 +32,7 @@ class Body:
     step: Callable[[Arguments], Some]
     carried: tuple[int, ...]
 
-    def partial(
-        self, arguments: Arguments, outputs: Iterable[int]
-    ) -> Callable[[Some], dict[int, jax.Array]]:
+    def partial(self, arguments: Arguments, outputs: Iterable[int]) -> Callable[[Some], Some]:
         """Some outputs of the step, as a function of some of its arguments."""
         wanted = set(outputs)
         return lambda some: {
@@ -100,8 +97,3 @@ def _grow(
         before = len(found)
         jax.make_jaxpr(lambda arguments: trace(found, arguments))(list(arguments))
     return found
-
-
-def used_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
-    """Which inputs of a closed jaxpr those outputs depend on."""
-    return dce_jaxpr(jaxpr.jaxpr, list(outputs))[1][-len(jaxpr.in_avals) :]

@@ -1,7 +1,7 @@
 """One JAX primitive for everything that replays a loop a known number of times.
 
-JAX cannot transpose a loop of unknown length, and `custom_vjp` has no forward mode. So an
-`Operation` brings its own pullback, and the primitive derives each JAX rule from that.
+JAX cannot transpose a loop of unknown length, and `custom_vjp` has no forward mode. So the
+primitive's parameter is an `Operation`, which brings its own rules.
 """
 
 import abc
@@ -19,6 +19,9 @@ from jaxflow._loop.body import Arguments, Some, pick, put
 from jaxflow._tracing import keeping_64_bits
 
 T = TypeVar("T")
+
+COUNT = -1
+"""Stands for the count of steps among the indices of arguments."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Vmap:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Operation(abc.ABC):
+    """A function of a count of steps and a flat list of arguments."""
+
     outputs: tuple[int, ...]
     """Each result is a new value, of the same type, for the argument at that index."""
     effects: frozenset[Any]
@@ -66,23 +71,32 @@ class Operation(abc.ABC):
         """Computes the results. `longest` is the greatest count, if lanes have different ones."""
 
     @abc.abstractmethod
-    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
-        """The cotangents of the arguments in `wrt`, given some results'. Zeros may be left out."""
+    def push(self, count: jax.Array, arguments: Arguments, tangents: Some) -> Some:
+        """The tangents of the results, given some arguments'. Zeros may be left out."""
 
+    @abc.abstractmethod
     def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
-        """The results for every lane. `count` has a lane axis if `-1` is in `batched`."""
-        arguments = vmap.spread(arguments, set(self.outputs) - batched)
-        lanes = frozenset((*batched, *self.outputs))
-        return _Mapped(self.outputs, vmap.without_own(self.effects), self, vmap, lanes)(
-            count, arguments
-        )
+        """The results for every lane. `batched` holds the indices that have a lane axis."""
 
     def differentiated(self, wrt: set[int]) -> "Operation":
         """What computes the results beside their tangents."""
         return self
 
+
+class Reversible(Operation):
+    """An operation that has a pullback, from which its other rules follow."""
+
+    @abc.abstractmethod
+    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
+        """The cotangents of the arguments in `wrt`, given some results'. Zeros may be left out."""
+
+    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
+        arguments = vmap.spread(arguments, set(self.outputs) - batched)
+        lanes = frozenset((*batched, *self.outputs))
+        mapped = _Mapped(self.outputs, vmap.without_own(self.effects), self, vmap, lanes)
+        return mapped(count, arguments)
+
     def push(self, count: jax.Array, arguments: Arguments, tangents: Some) -> Some:
-        """The tangents of the results, given some arguments'. Zeros may be left out."""
         blank = {i: jnp.zeros_like(arguments[i]) for i in self.outputs if i not in tangents}
         tangents = {**tangents, **blank}
         places = {index: len(arguments) + number for number, index in enumerate(tangents)}
@@ -93,10 +107,10 @@ class Operation(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Tangent(Operation):
+class _Tangent(Reversible):
     """The tangents of `inner`. Takes its arguments, and then the tangents of some."""
 
-    inner: Operation
+    inner: Reversible
     places: dict[int, int]
     """Where the tangent of each argument is."""
 
@@ -141,13 +155,15 @@ class _Tangent(Operation):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Mapped(Operation):
-    inner: Operation
+class _Mapped(Reversible):
+    """`inner` in every lane of a `vmap`."""
+
+    inner: Reversible
     vmap: Vmap
     batched: frozenset[int]
 
     def _over_lanes(self, function: Callable[..., Some], *arguments: Any) -> Some:
-        count_axis = 0 if -1 in self.batched else None
+        count_axis = 0 if COUNT in self.batched else None
         axes = count_axis, self.vmap.axes(arguments[1], self.batched), *[0] * len(arguments[2:])
         return self.vmap(function, axes)(*arguments)
 
@@ -205,6 +221,11 @@ def _jvp(primals: Arguments, tangents: Sequence[Any], *, operation: Operation) -
 
 @_keeping_64_bits
 def _transpose(cotangents: Any, count: jax.Array, *operands: Any, operation: Operation) -> Any:
+    if not isinstance(operation, Reversible):
+        raise TypeError(
+            "while_loop: a loop cannot be transposed, as jax.linear_transpose or a loop over "
+            "tangents in a custom_jvp rule asks. Use jax.vjp, or a custom_vjp."
+        )
     # The pullback of a linear function is the same at every point, so zeros will do.
     wrt = {index for index, x in enumerate(operands) if ad.is_undefined_primal(x)}
     arguments = put(operands, {index: ad.zeros_like_aval(operands[index].aval) for index in wrt})
@@ -219,7 +240,7 @@ def _transpose(cotangents: Any, count: jax.Array, *operands: Any, operation: Ope
 
 @_keeping_64_bits
 def _batch(axis: Any, operands: Arguments, dims: Sequence[Any], *, operation: Operation) -> Any:
-    batched = {index for index, dim in enumerate(dims, -1) if dim is not None}
+    batched = {index for index, dim in enumerate(dims, COUNT) if dim is not None}
     count, *arguments = (
         x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)
     )

@@ -2,22 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxflow._elementwise import select
 from jaxflow._loop import lockstep
-from jaxflow._loop.body import Arguments, Body, Some, pick, put, used_inputs
-from jaxflow._loop.operation import Operation, Vmap
+from jaxflow._loop.body import Arguments, Body, Some, pick, put
+from jaxflow._loop.operation import COUNT, Reversible, Vmap
 from jaxflow._loop.schedule import in_reverse
 from jaxflow._tracing import varying_axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Repeat(Operation):
+class Repeat(Reversible):
     """Some floating-point leaves of the carry, after `count` steps."""
 
     body: Body
@@ -46,9 +47,9 @@ class Repeat(Operation):
     def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
         """One loop over a batched body, so that a shared weight has one cotangent, not many."""
         body, size = self.body, len(arguments)
-        if -1 in batched:
+        if COUNT in batched:
             arguments = vmap.spread(arguments, set(body.carried) - batched)
-            lanes = {*batched, *body.carried} - {-1}
+            lanes = {*batched, *body.carried} - {COUNT}
             longest = count.max(initial=0)
             borrowed = lockstep.borrow_lanes(count, arguments, lanes) if vmap.size else {}
             arguments = lockstep.idling_arguments(body, count, longest, arguments, borrowed)
@@ -81,19 +82,20 @@ def _influencing(
 
 
 def _upstream(
-    jaxpr: Any, inputs: list[int], results: list[int | None] | list[int], start: Collection[Any]
+    jaxpr: Any, inputs: list[int], results: Sequence[int | None], start: Collection[Any]
 ) -> set[Any]:
     """All that `start` depends on, over any number of steps. The lists label inputs and results."""
     found, before = set(start), -1
     while len(found) > before:
         before = len(found)
-        used = used_inputs(jaxpr, [label in found for label in results])
+        wanted = [label in found for label in results]
+        used = dce_jaxpr(jaxpr.jaxpr, wanted)[1][-len(jaxpr.in_avals) :]
         found.update(label for label, is_used in zip(inputs, used, strict=False) if is_used)
     return found
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Reversal(Operation):
+class _Reversal(Reversible):
     """The pullback of `Repeat`. Takes its arguments, then a cotangent for each `active` one.
 
     A carried argument's cotangent goes back through the steps, and another's is added to.

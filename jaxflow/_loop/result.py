@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxflow._elementwise import nan_unless
 from jaxflow._loop.body import Arguments, Body, Some, is_inexact, pick
-from jaxflow._loop.operation import Operation, Vmap
+from jaxflow._loop.operation import COUNT, Operation, Vmap
 from jaxflow._loop.repeat import Repeat
 from jaxflow._loop.schedule import MAX_STEPS
 
@@ -51,16 +51,16 @@ def with_derivative(
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Result(Operation):
-    """Takes the loop's arguments and then its results, and returns the latter."""
+    """Takes the loop's arguments and then its results, and returns the latter.
+
+    It needs no pullback: only tangents are transposed, and its tangents are those of a `Repeat`.
+    """
 
     pusher: Pusher
     earlier: frozenset[int] = frozenset()
 
     def run(self, count: jax.Array, longest: jax.Array | None, arguments: Arguments) -> Some:
         return pick(arguments, self.outputs)
-
-    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
-        raise NotImplementedError("Only tangents are transposed, and ours are those of Repeat.")
 
     def differentiated(self, wrt: set[int]) -> Operation:
         return dataclasses.replace(self, earlier=self.earlier | wrt - set(self.outputs))
@@ -71,7 +71,7 @@ class _Result(Operation):
         return {i: x for i, x in zip(self.outputs, pushed, strict=True) if x is not None}
 
     def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
-        axes, count_axis = vmap.axes(arguments, batched), 0 if -1 in batched else None
+        axes, count_axis = vmap.axes(arguments, batched), 0 if COUNT in batched else None
 
         def push(earlier: frozenset[int], *operands: Any) -> Any:
             in_axes = count_axis, axes, {index: axes[index] for index in operands[2]}
