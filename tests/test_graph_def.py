@@ -265,6 +265,17 @@ def test_a_file_cut_anywhere_is_refused():
             load("v2_collatz", source=whole[:length])
 
 
+def test_loops_with_like_names_keep_their_own_frames():
+    graph = GraphDef.FromString((GRAPHS / "v2_collatz.pb").read_bytes())
+    (loop,) = (x for x in graph.node if x.op == "While")
+    text_format.Merge(constant("seven", "INT32", "int_val: 7"), graph)
+    for scope, start in ("a", "n"), ("a/start", "seven"):
+        inputs = [start if x == "n" else x for x in loop.input]
+        graph.node.add(name=f"{scope}/while", op="While", input=inputs, attr=loop.attr)
+    graph.node.add(name="y", op="AddV2", input=["a/while:3", "a/start/while:3"])
+    assert import_graph_def(graph, ["n"], ["y"], asserts="ignore")(6) == (8 + 16,)
+
+
 RECURSIVE = """library { function {
     signature { name: "f" input_arg { name: "a" } output_arg { name: "b" } }
     node_def { name: "again" op: "f" input: "a" }

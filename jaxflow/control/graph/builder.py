@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from jaxflow.control.graph.drawing import draw
-from jaxflow.control.graph.lowered import Lowered, feeder
+from jaxflow.control.graph.feeding import Feed
+from jaxflow.control.graph.lowered import Lowered
 from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed
 from jaxflow.data._arguments import flag
 from jaxflow.data._arrays import narrowed
@@ -40,7 +41,7 @@ class Graph:
         self, name: str, dtype: Any = None, shape: Sequence[int | None] | None = None
     ) -> Value:
         """An input. Without a dtype it takes any pytree; `None` in a shape matches any size."""
-        feed = feeder(name, dtype, shape)
+        feed = Feed(name, dtype, None if shape is None else tuple(shape))
         return self._add(Kind.PLACEHOLDER, name, [], function=feed).output()
 
     def constant(self, value: Any, *, name: str | None = None) -> Value:

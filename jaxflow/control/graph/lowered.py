@@ -3,26 +3,21 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed, plain
+from jaxflow.control.graph.nodes import Kind, NotStatic, Operation, Value, malformed, plain
 from jaxflow.control.graph.plan import Plan
 from jaxflow.control.graph.scope import Scope
-from jaxflow.errors import GraphError
 
 if TYPE_CHECKING:
     from jaxflow.control.graph.builder import Graph
 
 _MAX_STATIC_SIZE = 16
-
-
-class NotStatic(GraphError):
-    """A size or an axis depends on a traced value."""
 
 
 class Lowered:
@@ -86,60 +81,3 @@ def _run(
         )
     fed: dict[Any, Any] = {node: [x] for node, x in zip(inputs, arguments, strict=True)}
     return tuple(map(plain, Scope(plan, collections.ChainMap(fed)).evaluate(outputs)))
-
-
-def feeder(name: str, dtype: Any, shape: Sequence[int | None] | None) -> Callable[[Any], Any]:
-    """Checks a placeholder's argument, and converts it if that changes no value but by rounding."""
-
-    def narrow(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray | np.generic):
-            return leaf
-        return _converted(name, leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
-
-    def feed(value: Any) -> Any:
-        if dtype is not None:
-            value = _converted(name, value, jax.dtypes.canonicalize_dtype(dtype, True))
-        else:
-            value = jax.tree.map(narrow, value)
-        if shape is not None:
-            actual = np.shape(value)
-            sizes = zip(shape, actual, strict=False)
-            if len(actual) != len(shape) or any(size not in (None, own) for size, own in sizes):
-                raise ValueError(
-                    f"Input {name!r} has shape {actual}, but the graph takes {tuple(shape)}. To "
-                    "run it on a batch of inputs, use jax.vmap."
-                )
-        return value
-
-    return feed
-
-
-def _converted(name: str, value: Any, dtype: Any) -> Any:
-    on_device = isinstance(value, jax.Array)
-    array = value if on_device else np.asarray(value)
-    if array.dtype == dtype and not (on_device and jax.typeof(array).weak_type):
-        return array
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
-    own, wanted = (
-        next((n for n, kind in enumerate(kinds) if jnp.issubdtype(x, kind)), np.nan)
-        for x in (array.dtype, dtype)
-    )
-    to_integer = jnp.issubdtype(dtype, jnp.integer)
-    traced = isinstance(array, jax.core.Tracer)
-    may_wrap = traced and to_integer and not np.can_cast(array.dtype, dtype)
-    if not own <= wanted or (may_wrap and not jax.typeof(array).weak_type):
-        raise TypeError(
-            f"Input {name!r} has dtype {array.dtype}, but the graph takes {dtype}. Convert it."
-        )
-    if traced:
-        return jnp.asarray(array, dtype)
-    array = np.asarray(array)
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-    lost = converted != array if to_integer else np.isfinite(array) & ~np.isfinite(converted)
-    if lost.any():
-        raise ValueError(
-            f"Input {name!r} holds {array[lost].flat[0]}, which does not fit the graph's {dtype}. "
-            "Scale it; for a 64-bit placeholder, turn on jax_enable_x64."
-        )
-    return converted

@@ -1,9 +1,12 @@
 """Nodes, the values that they make, and orders over them."""
 
+import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from jaxflow.errors import GraphError
 
@@ -82,11 +85,21 @@ class Noted(NamedTuple):
     note: Any
 
 
-class Unshaped:
+class Unshaped(abc.ABC):
     """A value with no arrays yet, which takes their shapes from what a loop or branch makes it."""
 
+    @abc.abstractmethod
     def shaped_like(self, other: Any) -> Any:
-        raise NotImplementedError
+        """This value with the shapes of `other`, if that has any."""
+
+
+class NotStatic(GraphError):
+    """A size or an axis depends on a traced value."""
+
+
+def is_static(value: Any) -> bool:
+    """Values known at trace time, such as shapes, travel as NumPy arrays."""
+    return isinstance(value, np.ndarray | np.generic)
 
 
 def plain(value: Any) -> Any:

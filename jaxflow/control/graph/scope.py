@@ -13,7 +13,15 @@ import numpy as np
 
 from jaxflow.control._while_loop import while_loop
 from jaxflow.control.graph.frames import Frame, entry_of, update_of
-from jaxflow.control.graph.nodes import Kind, Operation, Unshaped, Value, malformed, plain
+from jaxflow.control.graph.nodes import (
+    Kind,
+    Operation,
+    Unshaped,
+    Value,
+    is_static,
+    malformed,
+    plain,
+)
 from jaxflow.control.graph.plan import ALWAYS, Guard, Outcome, Plan, Unit
 from jaxflow.errors import GraphError
 
@@ -104,7 +112,7 @@ class Scope:
         choice = plain(self.read(predicate))
         _require_predicate(predicate.operation, choice)
         wanted = [merge.output(index) for merge in merges for index in (0, 1)]
-        if isinstance(choice, np.ndarray | np.generic):  # Shape arithmetic has settled it.
+        if is_static(choice):  # Shape arithmetic has settled it.
             outputs = self._within((predicate, bool(choice)), self.reached).evaluate(wanted)
         else:
             traced: dict[bool, list[Any]] = {}
@@ -197,10 +205,8 @@ def _require_predicate(node: Operation, value: Any) -> None:
 
 def _agreed(if_false: Any, if_true: Any, chosen: Any) -> Any:
     """A size that both branches give stays known at trace time."""
-    known = all(isinstance(x, np.ndarray | np.generic) for x in (if_false, if_true))
-    return (
-        if_true if known and if_true.dtype.kind == "i" and (if_false == if_true).all() else chosen
-    )
+    known = is_static(if_false) and is_static(if_true) and if_true.dtype.kind == "i"
+    return if_true if known and (if_false == if_true).all() else chosen
 
 
 def _shaped_like(value: Any, other: Any) -> Any:

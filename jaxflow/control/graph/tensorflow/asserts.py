@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.control.graph.nodes import plain
-from jaxflow.control.graph.tensorflow.table import Outputs, is_static
+from jaxflow.control.graph.nodes import is_static, plain
+from jaxflow.control.graph.tensorflow.table import Outputs
 
 
 def check(name: str, summarize: int, reached: Any, condition: Any, *data: Any) -> Outputs:

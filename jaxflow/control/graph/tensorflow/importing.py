@@ -1,9 +1,7 @@
 """`import_graph_def`: gives each node that the outputs need its function, or says why it cannot."""
 
-import collections
 import difflib
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,29 +9,27 @@ import numpy as np
 
 from jaxflow._tracing import WIDE_DTYPES
 from jaxflow.control.graph.builder import graph_of
-from jaxflow.control.graph.lowered import Lowered, feeder
+from jaxflow.control.graph.feeding import Feed
+from jaxflow.control.graph.lowered import Lowered
 from jaxflow.control.graph.nodes import Kind, Operation, malformed, needed_by
 from jaxflow.control.graph.tensorflow import asserts as checks
 from jaxflow.control.graph.tensorflow import (
-    ops_indexing,  # noqa: F401 (each fills the table)
+    ops_elementwise,  # noqa: F401 (each fills the table)
+    ops_indexing,  # noqa: F401
     ops_lists,  # noqa: F401
-    ops_maths,  # noqa: F401
+    ops_products,  # noqa: F401
+    ops_reductions,  # noqa: F401
     ops_shapes,  # noqa: F401
     reading,
+    support,
 )
 from jaxflow.control.graph.tensorflow.table import OPS, Op, Outputs
 from jaxflow.control.graph.tensorflow.wiring import STRUCTURAL, Wiring, parse
 from jaxflow.errors import GraphError
 
-_VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather"}
-_CARRIERS = {"Const", "IdentityN"}  # They pass on strings for Asserts, and lists, untouched.
-_ARRAY_READS = {f"TensorArray{verb}V3" for verb in ("Read", "Gather", "Concat")}
-_ARRAY_WRITES = {f"TensorArray{verb}V3" for verb in ("Write", "Scatter", "Split")}
-_MAX_LISTED = 3
-
 
 def import_graph_def(
-    path_or_bytes: str | os.PathLike[str] | bytes,
+    path_or_bytes: reading.Source,
     inputs: Sequence[str],
     outputs: Sequence[str],
     *,
@@ -60,21 +56,15 @@ def import_graph_def(
     values = wiring.fetch(_names(wiring, "outputs", outputs))
     nodes = needed_by([*placeholders, *(value.operation for value in values)])
     defined = {node: wiring.definitions[node] for node in nodes if node in wiring.definitions}
-    _require_small_constants(defined)
-    _require_writes_to_flow(nodes)
-    problems = collections.defaultdict(list)
-    x64 = False
+    support.require_small_constants(defined)
+    support.require_writes_to_flow(nodes)
+    support.require_known_ops(defined, table)
     for node, definition in defined.items():
-        x64 |= not WIDE_DTYPES.isdisjoint(_dtypes(definition, table.get(definition.op)))
         if node.kind is Kind.CHECK:
             node.function = _check(node, definition, asserts == "raise")
         elif node.kind is Kind.APPLY:
-            for problem in _problems(definition, table.get(definition.op)):
-                problems[problem].append(node.name)
-            if not problems:
-                node.function = _bound(node, definition, table[definition.op])
-    if problems:
-        raise _unsupported(problems)
+            node.function = _bound(node, definition, table[definition.op])
+    x64 = any(_has_64_bits(x, table.get(x.op)) for x in defined.values())
     return Lowered(graph_of(nodes), placeholders, values, x64)
 
 
@@ -114,7 +104,7 @@ def _feed(wiring: Wiring, reference: str) -> Operation:
         # Before version 22, an empty shape also stood for an unknown one.
         shape = reading.shape_of(attributes["shape"].shape) if "shape" in attributes else None
         shape = None if shape == () and wiring.producer < 22 else shape
-    node = wiring.add(name, Kind.PLACEHOLDER, function=feeder(name, dtype, shape))
+    node = wiring.maker.add(name, Kind.PLACEHOLDER, function=Feed(name, dtype, shape))
     wiring.top.given[name, number], wiring.definitions[node] = node.output(), definition
     return node
 
@@ -130,67 +120,12 @@ def _custom(name: str, function: Any) -> Op:
     return Op(function, custom=True)
 
 
-def _require_small_constants(defined: Mapping[Operation, Any]) -> None:
-    total = 0
-    for node, definition in defined.items():
-        total += sum(reading.tensor_bytes(value.tensor) for value in definition.attr.values())
-        if total > reading.MAX_BYTES:
-            raise malformed(
-                node,
-                f"with it the graph's constants take {total:,} bytes, and the limit is "
-                f"{reading.MAX_BYTES:,}. Name it as an input, and pass the array.",
-            )
-
-
-def _require_writes_to_flow(nodes: Sequence[Operation]) -> None:
-    """TensorFlow also shows a read the writes that only a control input puts before it."""
-    pending = [node for node in nodes if node.label in _ARRAY_READS]
-    earlier, flowing = needed_by(pending), set[Operation]()
-    while pending:
-        sources = {value.operation for value in pending.pop().inputs} - flowing
-        flowing |= sources
-        pending += sources
-    for node in earlier:
-        if node.label in _ARRAY_WRITES and node not in flowing:
-            raise malformed(
-                node,
-                "it comes before a read, but its flow reaches none, so the write would be lost. "
-                "Go on with the TensorArray that it returns, as in `array = array.write(...)`.",
-            )
-
-
-def _type_numbers(value: Any) -> list[int]:
-    return [value.type] if value.WhichOneof("value") == "type" else list(value.list.type)
-
-
-def _dtypes(definition: Any, op: Op | None) -> set[Any]:
-    numbers = (x for value in definition.attr.values() for x in _type_numbers(value))
-    left_out = (
-        x for name, x in (op.parameters if op else {}).items() if name not in definition.attr
-    )
-    defaults = {x.default for x in left_out if isinstance(x.default, np.dtype)}
-    return {reading.dtype_of(number) for number in numbers} - {None} | defaults
-
-
-def _problems(definition: Any, op: Op | None) -> list[str]:
-    if op is None:
-        return [f"op {definition.op}"]
-    problems = []
-    for name, value in sorted(definition.attr.items()):
-        if name in op.only:
-            if (setting := reading.attribute(value)) not in op.only[name]:
-                problems.append(f"{definition.op} with {name}={setting!r}")
-        elif numbers := _type_numbers(value):
-            dtypes = map(reading.dtype_of, numbers)
-            numeric = all(dtype is not None and dtype != reading.STRING for dtype in dtypes)
-            if not (numeric or op.custom or definition.op in _CARRIERS):
-                problems.append(f"{definition.op} with {name} of {' '.join(str(value).split())}")
-        # N counts the inputs, and a name with an underscore is a note for TensorFlow's runtime.
-        elif not (op.takes(name) or name in op.idle or name == "N" or name.startswith("_")):
-            problems.append(f"{definition.op} with attribute {name}")
-    required = (x for x in op.parameters.values() if x.kind is x.KEYWORD_ONLY)
-    missing = (x.name for x in required if x.default is x.empty and x.name not in definition.attr)
-    return problems + [f"{definition.op} without attribute {name}" for name in missing]
+def _has_64_bits(definition: Any, op: Op | None) -> bool:
+    """Whether a node names a 64-bit dtype, or leaves out an attribute that defaults to one."""
+    named = (reading.dtype_of(n) for x in definition.attr.values() for n in reading.type_numbers(x))
+    parameters = op.parameters if op else {}
+    defaults = (x.default for name, x in parameters.items() if name not in definition.attr)
+    return any(isinstance(x, np.dtype) and x in WIDE_DTYPES for x in (*named, *defaults))
 
 
 def _bound(node: Operation, definition: Any, op: Op) -> Callable[..., Any]:
@@ -214,18 +149,3 @@ def _check(node: Operation, definition: Any, enforce: bool) -> Callable[..., Any
         return functools.partial(checks.check_numerics, node.name, message)
     summarize = attributes["summarize"].i if "summarize" in attributes else 3
     return functools.partial(checks.check, node.name, summarize)
-
-
-def _unsupported(problems: Mapping[str, list[str]]) -> GraphError:
-    lines = "".join(
-        f"\n  {problem}: in {', '.join(map(repr, names[:_MAX_LISTED]))}"
-        + f" and {len(names) - _MAX_LISTED} more" * (len(names) > _MAX_LISTED)
-        for problem, names in sorted(problems.items())
-    )
-    frozen = all(problem.removeprefix("op ") not in _VARIABLES for problem in problems)
-    return GraphError(
-        f"The outputs need what jaxflow does not support:{lines}\nSupply an op with "
-        "custom_ops={name: function}, or name a later tensor as an input."
-        + " The graph has variables: freeze it with TensorFlow first."
-        * (not frozen)
-    )

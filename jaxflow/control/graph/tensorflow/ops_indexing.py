@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import poison, select
-from jaxflow.control.graph.nodes import Noted, plain
+from jaxflow.control.graph.nodes import Noted, is_static, plain
 from jaxflow.control.graph.tensorflow.table import (
-    Op,
+    as_indices,
+    axis_of,
+    folded,
     integer,
     integers,
-    is_static,
     op,
     static,
 )
@@ -43,10 +44,8 @@ def _is_index(value: Any) -> bool:
 
 
 def _linear(function: Any) -> Any:
-    compute = Op(lambda x, y: function(jnp.asarray(x), y))
-
     def noting(x: Any, y: Any) -> Any:
-        result = compute({}, x, y).result
+        result = folded(lambda x, y: function(jnp.asarray(x), y), x, y)
         if not _is_index(result) or is_static(x) == is_static(y):
             return result
         a, b = _offset(x), _offset(y)
@@ -60,12 +59,10 @@ op("Add", "AddV2", raw=True)(_linear(operator.add))
 op("Sub", raw=True)(_linear(operator.sub))
 op("Mul", raw=True)(_linear(operator.mul))
 
-_STACK = Op(lambda *arrays, axis: jnp.stack(arrays, axis))
-
 
 @op("Pack", raw=True)
 def _pack(*values: Any, axis: int = 0) -> Any:
-    result = _STACK({"axis": axis}, *values).result
+    result = folded(lambda *arrays: jnp.stack(arrays, axis), *values)
     return Noted(result, values) if not is_static(result) and _is_index(values[0]) else result
 
 
@@ -80,7 +77,7 @@ def _slicing(function: Any) -> Any:
     def call(x: Any, *bounds: Any, **attributes: Any) -> Any:
         entries = list(map(_entries, bounds))
         if all(map(is_static, bounds)):
-            return Op(lambda x: function(x, *entries, **attributes))({}, x).result
+            return folded(lambda x: function(x, *entries, **attributes), x)
         return function(plain(x), *entries, **attributes)
 
     return call
@@ -173,7 +170,7 @@ def _traced_length(begin: Any, end: Any, step: int) -> int:
 @op("Range", raw=True)
 def _range(start: Any, limit: Any, delta: Any) -> Any:
     if is_static(start) or not _is_index(start):
-        return Op(_static_range)({}, start, limit, delta).result
+        return folded(_static_range, start, limit, delta)
     step = integer(delta, "length")
     offsets = np.arange(0, _traced_length(start, limit, step), step, dtype=delta.dtype)
     return plain(start) + offsets
@@ -201,15 +198,11 @@ def _all_inside(indices: Any, sizes: Any) -> Any:
     return ((indices >= 0) & (indices < np.array(sizes, np.int32))).all(-1)
 
 
-def _wide(indices: Any) -> Any:
-    return jnp.asarray(indices, np.promote_types(indices.dtype, np.int32))
-
-
 @op("Gather", "GatherV2", idle=["validate_indices"])
 def _gather(x: Any, indices: Any, axis: Any = None, *, batch_dims: int = 0) -> Any:
-    axis = 0 if axis is None else range(x.ndim)[integer(axis, "axis")]
+    axis = 0 if axis is None else axis_of(x, axis)
     batch_dims += indices.ndim * (batch_dims < 0)
-    indices = _wide(indices)
+    indices = as_indices(indices)
     take: Any = functools.partial(jnp.take, axis=axis - batch_dims, mode="fill")
     for _ in range(batch_dims):
         take = jax.vmap(take)
@@ -221,7 +214,7 @@ _POLICY = {"bad_indices_policy": ["", "DEFAULT", "ERROR"]}
 
 @op("GatherNd", only=_POLICY)
 def _gather_nd(x: Any, indices: Any) -> Any:
-    depth, indices = indices.shape[-1], _wide(indices)
+    depth, indices = indices.shape[-1], as_indices(indices)
     rows = _never_empty(x, range(depth))[tuple(jnp.moveaxis(indices, -1, 0))]
     rows = jnp.broadcast_to(rows, (*indices.shape[:-1], *x.shape[depth:]))
     return select(_all_inside(indices, x.shape[:depth]), rows, poison(rows))
@@ -229,7 +222,7 @@ def _gather_nd(x: Any, indices: Any) -> Any:
 
 def _scattering(method: str) -> Any:
     def scatter(x: Any, indices: Any, updates: Any) -> Any:
-        indices = _wide(indices)
+        indices = as_indices(indices)
         result = getattr(jnp.asarray(x).at[tuple(jnp.moveaxis(indices, -1, 0))], method)(updates)
         inside = _all_inside(indices, x.shape[: indices.shape[-1]]).all()
         return jnp.where(inside, result, poison(result))
@@ -249,7 +242,7 @@ def _scatter_nd(indices: Any, updates: Any, shape: Any) -> Any:
 
 def _by_segment(method: str, start: Any) -> Any:
     def reduce(x: Any, segments: Any, count: Any) -> Any:
-        count, segments = integer(count, "number of segments"), _wide(segments)
+        count, segments = integer(count, "number of segments"), as_indices(segments)
         empty = jnp.full((count, *x.shape[segments.ndim :]), start(x.dtype), x.dtype)
         places = empty.at[jnp.where(segments < 0, count, segments)]  # Negative ones are dropped.
         result = getattr(places, method)(x, mode="drop")
@@ -269,7 +262,7 @@ op("UnsortedSegmentMin")(_by_segment("min", lambda dtype: _limits(dtype).max))
 
 @op("ReverseSequence")
 def _reverse_sequence(x: Any, lengths: Any, *, seq_dim: int, batch_dim: int = 0) -> Any:
-    rows, lengths = jnp.moveaxis(x, (batch_dim, seq_dim), (0, 1)), _wide(lengths)
+    rows, lengths = jnp.moveaxis(x, (batch_dim, seq_dim), (0, 1)), as_indices(lengths)
     place, length = jnp.arange(rows.shape[1], dtype=lengths.dtype), lengths[:, None]
     rows = jax.vmap(lambda row, order: row[order])(
         rows, jnp.where(place < length, length - 1 - place, place)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import poison, row, select
-from jaxflow.control.graph.nodes import Unshaped, plain
-from jaxflow.control.graph.tensorflow.table import integer, integers, is_static, op
+from jaxflow.control.graph.nodes import Unshaped, is_static, plain
+from jaxflow.control.graph.tensorflow.table import integer, integers, op
 from jaxflow.data import _pytree
 from jaxflow.errors import GraphError
 
@@ -33,7 +33,7 @@ class Rows:
         return self
 
     def read(self, indices: Any) -> Any:
-        if is_static(indices) and indices.tolist() == list(range(self.size)):
+        if self._is_everything(indices):
             return jnp.where(self.spoilt, poison(self.buffer), self.buffer)
         if not self.size:  # A loop that never runs is traced all the same.
             shape = (*indices.shape, *self.buffer.shape[1:])
@@ -51,14 +51,17 @@ class Rows:
         if not self.size:
             return Rows(self.buffer, spoilt, written)
         if indices.ndim:
-            in_order = is_static(indices) and indices.tolist() == list(range(self.size))
-            buffer = jnp.asarray(rows) if in_order else self.buffer.at[indices].set(rows)
+            whole = self._is_everything(indices)
+            buffer = jnp.asarray(rows) if whole else self.buffer.at[indices].set(rows)
         else:
             buffer = jax.lax.dynamic_update_index_in_dim(self.buffer, rows, indices, 0)
         if written is not None:
             written = written.at[indices].add(1)
             spoilt |= (written[indices] > 1).any()
         return Rows(buffer, spoilt, written)
+
+    def _is_everything(self, indices: Any) -> bool:
+        return is_static(indices) and indices.tolist() == list(range(self.size))
 
     def _inside(self, indices: Any) -> Any:
         return jnp.logical_and(indices >= 0, indices < self.size)

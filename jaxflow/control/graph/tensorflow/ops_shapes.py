@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.control.graph.feeding import fits
 from jaxflow.control.graph.nodes import plain
-from jaxflow.control.graph.tensorflow.table import integer, integers, op, static
+from jaxflow.control.graph.tensorflow.table import as_indices, integer, integers, op, static
 from jaxflow.errors import GraphError
 
 
@@ -28,22 +29,14 @@ def _identities(*values: Any) -> Any:
 
 @op("EnsureShape", "PlaceholderWithDefault", raw=True)
 def _ensure_shape(x: Any, *, shape: Any = None) -> Any:
-    actual = plain(x).shape
-    if shape is not None and (
-        len(shape) != len(actual)
-        or any(size not in (None, own) for size, own in zip(shape, actual, strict=True))
-    ):
+    if not fits(actual := plain(x).shape, shape):
         raise ValueError(f"The value has shape {actual}, but the graph requires {shape}.")
     return x
 
 
-def _sizes(sizes: Any, dtype: Any) -> Any:
-    return np.array(sizes, dtype)  # NumPy raises if they do not fit.
-
-
 @op("Shape", raw=True)
 def _shape(x: Any, *, out_type: Any = np.int32) -> Any:
-    return _sizes(plain(x).shape, out_type)
+    return np.array(plain(x).shape, out_type)
 
 
 @op("ShapeN", raw=True)
@@ -53,19 +46,18 @@ def _shapes(*arrays: Any, out_type: Any = np.int32) -> Any:
 
 @op("Size", raw=True)
 def _size(x: Any, *, out_type: Any = np.int32) -> Any:
-    return _sizes(plain(x).size, out_type)
+    return np.array(plain(x).size, out_type)
 
 
 @op("Rank", raw=True)
 def _rank(x: Any) -> Any:
-    return _sizes(plain(x).ndim, np.int32)
+    return np.array(plain(x).ndim, np.int32)
 
 
 @op("BroadcastArgs")
 def _broadcast_args(first: Any, second: Any) -> Any:
-    return _sizes(
-        np.broadcast_shapes(*(integers(x, "shape") for x in (first, second))), first.dtype
-    )
+    shape = np.broadcast_shapes(integers(first, "shape"), integers(second, "shape"))
+    return np.array(shape, first.dtype)
 
 
 class _Difference(NamedTuple):
@@ -96,8 +88,8 @@ def _lin_space(start: Any, stop: Any, count: Any) -> Any:
 
 @op("OneHot")
 def _one_hot(indices: Any, depth: Any, on: Any, off: Any, *, axis: int = -1) -> Any:
-    signed = jnp.asarray(indices, np.promote_types(indices.dtype, np.int32))
-    hot = signed[..., None] == jnp.arange(integer(depth, "depth"), dtype=signed.dtype)
+    indices = as_indices(indices)
+    hot = indices[..., None] == jnp.arange(integer(depth, "depth"), dtype=indices.dtype)
     return jnp.where(jnp.moveaxis(hot, -1, axis), on, off)
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +36,16 @@ _DTYPES: dict[int, tuple[Any, str]] = {
 }
 
 
-def read_graph_def(source: Any) -> Any:
+class Message(Protocol):
+    """TensorFlow's own GraphDef object."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+Source = str | os.PathLike[str] | bytes | Message
+
+
+def read_graph_def(source: Source) -> Any:
     """A GraphDef message from a path, bytes, or TensorFlow's own message; binary or text."""
     try:
         from google.protobuf import message, text_format
@@ -87,6 +96,11 @@ def dtype_of(number: int) -> np.dtype[Any] | None:
     return np.dtype(_DTYPES[number][0]) if number in _DTYPES else None
 
 
+def type_numbers(value: Any) -> list[int]:
+    """The dtypes that an AttrValue names, if any."""
+    return [value.type] if value.WhichOneof("value") == "type" else list(value.list.type)
+
+
 def shape_of(shape: Any) -> tuple[int | None, ...] | None:
     return None if shape.unknown_rank else tuple(x.size if x.size >= 0 else None for x in shape.dim)
 
@@ -101,10 +115,8 @@ def attribute(value: Any) -> Any:
 
 
 def tensor_bytes(tensor: Any) -> int:
-    dtype = dtype_of(tensor.dtype)
-    return math.prod(max(x.size, 0) for x in tensor.tensor_shape.dim) * getattr(
-        dtype, "itemsize", 0
-    )
+    itemsize = getattr(dtype_of(tensor.dtype), "itemsize", 0)
+    return math.prod(max(x.size, 0) for x in tensor.tensor_shape.dim) * itemsize
 
 
 def _tensor(tensor: Any) -> np.ndarray[Any, Any]:

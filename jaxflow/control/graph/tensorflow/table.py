@@ -1,7 +1,6 @@
 """The table of ops, and how one is called.
 
 An op is a function of its inputs, with a keyword parameter for each attribute that it honours.
-Values known at trace time, such as shapes, travel as NumPy arrays.
 """
 
 import dataclasses
@@ -15,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.control.graph.lowered import NotStatic
-from jaxflow.control.graph.nodes import Noted, plain
+from jaxflow.control.graph.nodes import Noted, NotStatic, is_static, plain
 from jaxflow.errors import GraphError
 
 F = TypeVar("F", bound=AnyFunction)
@@ -49,14 +47,18 @@ class Op:
     def __call__(self, attributes: Mapping[str, Any], *inputs: Any) -> "Outputs":
         if self.raw:
             return Outputs(self.function(*inputs, **attributes))
-        function = functools.partial(self.function, *map(plain, inputs), **attributes)
-        if not all(map(is_static, inputs)):
-            return Outputs(function())
-        sizes = [leaf.size for leaf in jax.tree.leaves(jax.eval_shape(function))]
-        if max(sizes, default=0) > _MAX_FOLDED:
-            return Outputs(function())
-        with jax.ensure_compile_time_eval():
-            return Outputs(jax.tree.map(_on_host, function()))
+        return Outputs(folded(functools.partial(self.function, **attributes), *inputs))
+
+
+def folded(function: AnyFunction, *inputs: Any) -> Any:
+    """`function(*inputs)`, computed at trace time if the inputs are known and the result small."""
+    call = functools.partial(function, *map(plain, inputs))
+    if not all(map(is_static, inputs)):
+        return call()
+    if any(leaf.size > _MAX_FOLDED for leaf in jax.tree.leaves(jax.eval_shape(call))):
+        return call()
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(_on_host, call())
 
 
 def _on_host(value: Any) -> Any:
@@ -92,6 +94,8 @@ OPS: dict[str, Op] = {}
 
 
 def op(*names: str, **options: Any) -> Callable[[F], F]:
+    """Registers a function under TensorFlow's names for it. `options` are fields of `Op`."""
+
     def register(function: F) -> F:
         OPS.update(dict.fromkeys(names, Op(function, **options)))
         return function
@@ -107,10 +111,6 @@ def simple(**functions: AnyFunction) -> None:
 
 def _positional(function: AnyFunction, /, *inputs: Any) -> Any:
     return function(*map(jnp.asarray, inputs))
-
-
-def is_static(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic)
 
 
 def static(value: Any, role: str) -> Any:
@@ -132,3 +132,17 @@ def integers(value: Any, role: str) -> list[int]:
 def integer(value: Any, role: str) -> int:
     (number,) = integers(value, role)
     return number
+
+
+def axis_of(x: Any, axis: Any) -> int:
+    """An input that names an axis of `x`, counted from the front."""
+    return range(x.ndim)[integer(axis, "axis")]
+
+
+def is_integer(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.integer))
+
+
+def as_indices(indices: Any) -> jax.Array:
+    """Signed and of at least 32 bits, so that they compare rightly with any size."""
+    return jnp.asarray(indices, np.promote_types(indices.dtype, np.int32))

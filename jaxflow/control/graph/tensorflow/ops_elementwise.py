@@ -1,8 +1,8 @@
-"""Elementwise maths, activations, reductions and products."""
+"""Elementwise maths, comparisons and activations."""
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,13 @@ import numpy as np
 from jax import lax
 
 from jaxflow._elementwise import poison
-from jaxflow.control._cumprod import cumprod
-from jaxflow.control.graph.tensorflow.table import integer, integers, op, simple
-
-
-def _is_integer(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.integer))
+from jaxflow.control.graph.tensorflow.table import is_integer, op, simple
 
 
 def _dividing(on_integers: Any, on_floats: Any) -> Any:
     """TensorFlow raises on an integer division by zero, which here gives poison."""
     return lambda x, y: (
-        jnp.where(y == 0, poison(x), on_integers(x, y)) if _is_integer(x) else on_floats(x, y)
+        jnp.where(y == 0, poison(x), on_integers(x, y)) if is_integer(x) else on_floats(x, y)
     )
 
 
@@ -30,7 +25,7 @@ def _truncated_quotient(x: Any, y: Any) -> Any:
 
 
 def _power(x: Any, y: Any) -> Any:
-    if not _is_integer(x):
+    if not is_integer(x):
         return jnp.power(x, y)
     result = jnp.ones_like(x * y)  # jnp.power uses only six bits of an integer exponent.
     for bit in range(y.dtype.itemsize * 8):
@@ -53,7 +48,7 @@ def _shift(function: Any) -> Any:
 
 
 def _rounding(function: Any) -> Any:
-    return lambda x: x if _is_integer(x) else function(x)
+    return lambda x: x if is_integer(x) else function(x)
 
 
 simple(
@@ -119,7 +114,7 @@ simple(
     RealDiv=_dividing(_truncated_quotient, jnp.divide),
     Reciprocal=jnp.reciprocal,
     Relu=jax.nn.relu,
-    Relu6=lambda x: jnp.clip(x, 0, 6) if _is_integer(x) else jax.nn.relu6(x),
+    Relu6=lambda x: jnp.clip(x, 0, 6) if is_integer(x) else jax.nn.relu6(x),
     RightShift=_shift(jnp.right_shift),
     Rint=_rounding(jnp.rint),
     Round=_rounding(jnp.rint),
@@ -183,119 +178,3 @@ def _select(condition: Any, x: Any, y: Any) -> Any:
 @op("BiasAdd", "BiasAddV1", only={"data_format": ["NHWC", "NCHW"]})
 def _bias_add(x: Any, bias: Any, *, data_format: str = "NHWC") -> Any:
     return jnp.add(x, bias if data_format == "NHWC" else bias.reshape(-1, *[1] * (x.ndim - 2)))
-
-
-def _extreme(x: Any, lowest: bool) -> Any:
-    if _is_integer(x):
-        return np.array(jnp.iinfo(x.dtype).min if lowest else jnp.iinfo(x.dtype).max, x.dtype)
-    return -np.inf if lowest else np.inf
-
-
-def _mean(x: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
-    if not _is_integer(x):
-        return jnp.mean(x, axis, keepdims=keepdims)
-    with jax.enable_x64(True):  # The sum may need more bits than the mean.
-        wide = np.dtype(np.int64 if x.dtype.kind == "i" else np.uint64)
-        total = jnp.sum(x, axis, wide, keepdims=keepdims)
-        count = np.array(max(x.size // max(total.size, 1), 1), wide)
-        return lax.div(total, count).astype(x.dtype)
-
-
-def _reduction(function: Any) -> Any:
-    def reduce(x: Any, axes: Any, *, keep_dims: bool = False) -> Any:
-        axis = tuple({n + x.ndim * (n < 0) for n in integers(axes, "axis")})
-        return function(x, axis=axis, keepdims=keep_dims).astype(x.dtype)
-
-    return reduce
-
-
-for _name, _function in {
-    "All": jnp.all,
-    "Any": jnp.any,
-    "EuclideanNorm": lambda x, **over: jnp.sqrt(jnp.sum((x * jnp.conj(x)).real, **over)),
-    "Max": lambda x, **over: jnp.max(x, initial=_extreme(x, lowest=True), **over),
-    "Mean": _mean,
-    "Min": lambda x, **over: jnp.min(x, initial=_extreme(x, lowest=False), **over),
-    "Prod": functools.partial(jnp.prod, promote_integers=False),
-    "Sum": functools.partial(jnp.sum, promote_integers=False),
-}.items():
-    op(_name)(_reduction(_function))
-
-_INT64 = np.dtype(np.int64)
-
-
-def _place_of(function: Any, worst: float) -> Any:
-    def find(x: Any, axis: Any, *, output_type: Any = _INT64) -> Any:
-        if jnp.issubdtype(x.dtype, jnp.floating):  # TensorFlow passes over NaN.
-            x = jnp.where(jnp.isnan(x), worst, x)
-        return function(x, range(x.ndim)[integer(axis, "axis")], np.int32).astype(output_type)
-
-    return find
-
-
-op("ArgMax")(_place_of(lax.argmax, -np.inf))
-op("ArgMin")(_place_of(lax.argmin, np.inf))
-
-
-class _Loss(NamedTuple):
-    loss: Any
-    backprop: Any
-
-
-@op("SoftmaxCrossEntropyWithLogits")
-def _cross_entropy(logits: Any, labels: Any) -> _Loss:
-    return _Loss(-(labels * jax.nn.log_softmax(logits)).sum(-1), jax.nn.softmax(logits) - labels)
-
-
-@op("SparseSoftmaxCrossEntropyWithLogits")
-def _sparse_cross_entropy(logits: Any, labels: Any) -> _Loss:
-    hot = labels[:, None] == jnp.arange(logits.shape[-1], dtype=labels.dtype)
-    spoilt = jnp.where(hot.any(-1, keepdims=True), 0, poison(logits))
-    loss = spoilt[:, 0] - jnp.where(hot, jax.nn.log_softmax(logits), 0).sum(-1)
-    return _Loss(loss, spoilt + jax.nn.softmax(logits) - hot)
-
-
-class _Top(NamedTuple):
-    values: Any
-    indices: Any
-
-
-@op("TopKV2", idle=["sorted"])
-def _top_k(x: Any, k: Any, *, index_type: Any = np.int32) -> _Top:
-    values, indices = lax.top_k(x, integer(k, "k"))
-    return _Top(values, indices.astype(index_type))
-
-
-@op("Cumsum")
-def _cumsum(x: Any, axis: Any, *, exclusive: bool = False, reverse: bool = False) -> Any:
-    axis = range(x.ndim)[integer(axis, "axis")]
-    if exclusive and x.size:
-        edges = (-1, 1, 0) if reverse else (1, -1, 0)
-        widths = [edges if n == axis else (0, 0, 0) for n in range(x.ndim)]
-        x = lax.pad(x, np.zeros((), x.dtype), widths)
-    return lax.cumsum(jnp.asarray(x), axis, reverse)
-
-
-@op("Cumprod")
-def _cumprod(x: Any, axis: Any, *, exclusive: bool = False, reverse: bool = False) -> Any:
-    return cumprod(x, integer(axis, "axis"), exclusive, reverse)
-
-
-@op("MatMul", idle=["grad_a", "grad_b"])
-def _matmul(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool = False) -> Any:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ValueError(f"MatMul takes matrices, but got shapes {a.shape} and {b.shape}.")
-    return jnp.matmul(a.T if transpose_a else a, b.T if transpose_b else b)
-
-
-@op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", idle=["grad_x", "grad_y"])
-def _batch_matmul(
-    x: Any, y: Any, *, adj_x: bool = False, adj_y: bool = False, Tout: Any = None
-) -> Any:
-    x, y = (jnp.asarray(z, Tout) for z in (x, y))
-    return jnp.matmul(x.mT.conj() if adj_x else x, y.mT.conj() if adj_y else y)
-
-
-@op("Einsum")
-def _einsum(*operands: Any, equation: str) -> Any:
-    return jnp.einsum(equation, *operands)
