@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxflow._elementwise import nan_unless, poison, select
 from jaxflow._loop import MAX_STEPS, limited_loop, loop
@@ -14,12 +15,15 @@ Carry = TypeVar("Carry")
 
 
 def while_loop(
-    cond: Callable[[Carry], Any],
+    cond: Callable[[Carry], ArrayLike],
     body: Callable[[Carry], Carry],
     init: Carry,
     max_steps: int | None = None,
 ) -> Carry:
     """`lax.while_loop`, differentiable in both modes and to any order, however long it runs.
+
+    Applies `body` to the carry, from `init`, for as long as `cond` gives true, and returns the last
+    carry. That is any pytree of arrays, whose structure, shapes and dtypes `body` must keep.
 
     A gradient recomputes steps from at most 64 stored carries. `max_steps` only lowers that
     number: a loop that needs more steps raises `ValueError` or, in compiled code, returns poison
