@@ -1,5 +1,7 @@
+import html
 import itertools
 import random
+import re
 import xml.etree.ElementTree as ET
 
 import jax
@@ -300,6 +302,43 @@ def test_a_drawing_has_each_node_inside_its_frames_box():
     innermost = next(node.name for node in g.operations if node.type == "sin")
     assert boxes_around(innermost) == ["level 1", "level 2"]
     assert (boxes_around("<script>&"), boxes_around("switch")) == ([], ["loop"])
+
+
+def test_a_function_and_a_value_show_their_names():
+    g = Graph()
+    inputs = [
+        g.placeholder("<b>&", float, [None, 3]),
+        g.placeholder("key", jax.random.key(0).dtype),
+    ]
+    result = g.exit(skeleton(g, inputs[0])[1], name="<i>")
+    function = g.lower([*inputs, g.placeholder("state")], [result] * 21)
+    assert repr(result) == "<Value '<i>:0' from Exit>"
+    caption, *lines = repr(function).splitlines()
+    assert caption == "Graph function: 9 nodes, 1 loop"
+    assert [re.split("  +", line.strip()) for line in lines[:4] + lines[-1:]] == [
+        ["input", "<b>&", "float64[?, 3]"],
+        ["input", "key", "key<fry>[...]"],
+        ["input", "state", "any pytree"],
+        ["output", "<i>:0", "from Exit"],
+        ["... 1 more"],
+    ]
+    cells = re.findall(r"<td[^>]*>([^<]*)</td>", function._repr_html_())
+    assert " ".join(map(html.unescape, cells)).split() == " ".join(lines).split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((jnp.float32,), TypeError, "name first"),
+        (("x", (2, 3)), TypeError, r"dtype is \(2, 3\)"),
+        (("x", "flaot32"), TypeError, "dtype is 'flaot32'"),
+        (("x", float, 3), TypeError, "shape is 3"),
+        (("x", float, [-1, 3]), ValueError, "size is -1"),
+    ],
+)
+def test_a_bad_placeholder_is_refused_where_it_is_made(arguments, error, message):
+    with pytest.raises(error, match=message):
+        Graph().placeholder(*arguments)
 
 
 def test_a_loop_may_end_on_a_python_true():

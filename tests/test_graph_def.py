@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from google.protobuf import text_format
+from helpers import compilations
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 import jaxflow as jf
@@ -178,6 +179,66 @@ def test_64_bits_stay_exact_and_differentiate_with_x64_off():
         return jax.grad(lambda x: jax.vmap(function, (0, None))(jnp.array([n, 1]), x)[0].sum())(x)
 
     np.testing.assert_allclose(gradient(load("nested", source=wide)[0]), gradient(narrow))
+
+
+def doubles():
+    """`prod(w * x)` and `sqrt(x)`, after a round trip that only float64 survives."""
+    return imported(
+        *(placeholder("x", "DOUBLE"), placeholder("w", "DOUBLE"), constant("axis", "INT32", "")),
+        constant("big", "DOUBLE", "double_val: 1e100"),
+        *(node("up", "Mul", "x", "big"), node("scaled", "Mul", "up", "w")),
+        *(node("down", "RealDiv", "scaled", "big"), node("y", "Prod", "down", "axis")),
+        node("root", "Sqrt", "x"),
+        inputs=["w", "x"],
+        outputs=["y", "root"],
+    )
+
+
+def test_float64_transforms_in_any_order_with_x64_off():
+    function, xs = doubles(), np.array([[0, 1], [2, 3]], np.float32)
+
+    @jax.jit
+    def y(w, x):
+        return function(w, x)[0] / 2
+
+    def total(w):
+        return jax.lax.map(lambda x: y(w, x), xs).sum()
+
+    np.testing.assert_allclose(jax.vmap(y, (None, 0))(2.0, xs), np.float32([0, 12]), strict=True)
+    np.testing.assert_allclose(jax.jit(jax.hessian(total))(2.0), 6)
+    np.testing.assert_allclose(jax.pmap(jax.grad(y), in_axes=(None, 0))(2.0, xs), [0, 12])
+    # The unused root has an infinite slope at zero.
+    np.testing.assert_allclose(jax.grad(y, 1)(2.0, xs[0]), [2, 0])
+    with compilations() as seen:
+        jax.grad(y, 1)(2.0, xs[1])
+    assert not seen
+
+
+def test_float64_results_are_rounded_only_inside_a_transformation_with_x64_off():
+    function, x = doubles(), np.array([2.0])
+    assert function(1.0, x)[1].tolist() == np.sqrt(x).tolist()
+    assert jax.jit(function)(1.0, x)[1].tolist() == np.sqrt(x).astype(np.float32).tolist()
+    with jax.enable_x64(True):
+        assert jax.jit(function)(1.0, x)[1].tolist() == np.sqrt(x).tolist()
+    values = {node.name: node.output() for node in function.graph.operations}
+    assert function.graph.lower([values["x"]], [values["up"]])(2.0)[0].tolist() == 2e100
+
+
+def test_a_64_bit_graph_keeps_its_asserts_and_a_custom_ops_derivatives():
+    @jax.custom_vjp
+    def steep(x):
+        return x
+
+    steep.defvjp(lambda x: (x, None), lambda _, cotangent: (3 * cotangent,))
+    nodes = [text.replace("FLOAT", "DOUBLE") for text in ASSERTING]
+
+    def y(x, w):
+        return imported(*nodes, custom_ops={"Sqrt": lambda x: steep(x) * w})(x)[0]
+
+    slopes = jax.jit(jax.grad(y, (0, 1)))
+    assert slopes(4.0, 5.0) == (15, 4)
+    with pytest.raises(Exception, match="must be positive"):
+        jax.block_until_ready(slopes(-4.0, 5.0))
 
 
 def test_a_size_may_be_a_concrete_argument_but_not_a_traced_one():

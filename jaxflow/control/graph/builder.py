@@ -1,15 +1,17 @@
 """`Graph`: builds a dataflow graph node by node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxflow.control.graph.drawing import draw
-from jaxflow.control.graph.feeding import Feed
+from jaxflow.control.graph.feeding import Feed, Shape
 from jaxflow.control.graph.lowered import Lowered
 from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed
-from jaxflow.data._arguments import flag
+from jaxflow.data._arguments import flag, whole_number
 from jaxflow.data._arrays import narrowed
 from jaxflow.errors import GraphError
 
@@ -18,7 +20,8 @@ class Graph:
     """A dataflow graph with TensorFlow's loop and branch nodes, which lowers to a JAX function.
 
     A loop variable flows from `enter` through `merge` to a `switch`. Its true side leads through
-    the body and `next_iteration` back to the Merge, and its false side to `exit`.
+    the body and `next_iteration` back to the Merge, and its false side to `exit`. A node's `name`
+    appears in errors, and in the drawing that a notebook shows.
 
     >>> g = jf.control.Graph()
     >>> n = g.placeholder("n", jnp.int32)
@@ -32,16 +35,20 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[str, Operation] = {}
+        self._x64 = False
 
     @property
     def operations(self) -> list[Operation]:
+        """Every node, in the order in which they were added."""
         return list(self._nodes.values())
 
     def placeholder(
-        self, name: str, dtype: Any = None, shape: Sequence[int | None] | None = None
+        self, name: str, dtype: DTypeLike | None = None, shape: Sequence[int | None] | None = None
     ) -> Value:
         """An input. Without a dtype it takes any pytree; `None` in a shape matches any size."""
-        feed = Feed(name, dtype, None if shape is None else tuple(shape))
+        if not isinstance(name, str):
+            raise TypeError(f"placeholder: name is {name!r:.60}. Pass the input's name first.")
+        feed = Feed(name, _dtype(dtype), _shape(shape))
         return self._add(Kind.PLACEHOLDER, name, [], function=feed).output()
 
     def constant(self, value: Any, *, name: str | None = None) -> Value:
@@ -82,7 +89,7 @@ class Graph:
     def switch(
         self, value: Value, predicate: Value, *, name: str | None = None
     ) -> tuple[Value, Value]:
-        """The value twice: first live if the predicate is false, and then live if it is true."""
+        """`(if_false, if_true)`: the value twice, live only if the predicate is that."""
         node = self._add(Kind.SWITCH, name, [value, predicate])
         return node.output(0), node.output(1)
 
@@ -98,7 +105,7 @@ class Graph:
         """Takes the false side of a loop's Switch out of the loop."""
         return self._add(Kind.EXIT, name, [value]).output()
 
-    def lower(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Lowered:
+    def lower(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Lowered[Any]:
         """A pure function from the placeholders in `inputs` to a tuple of `outputs`.
 
         Each frame becomes one `while_loop`, and Switches and Merges elsewhere become `lax.cond`.
@@ -109,7 +116,7 @@ class Graph:
         for number, node in enumerate(placeholders):
             if node.kind is not Kind.PLACEHOLDER or node in placeholders[:number]:
                 raise malformed(node, "the inputs must be placeholders, each listed once.")
-        return Lowered(self, placeholders, self._own("lower", outputs))
+        return Lowered(self, placeholders, self._own("lower", outputs), self._x64)
 
     def __repr__(self) -> str:
         frames = {node.frame_name for node in self._nodes.values() if node.kind is Kind.ENTER}
@@ -148,8 +155,26 @@ class Graph:
         return list(values)
 
 
-def graph_of(nodes: Sequence[Operation]) -> Graph:
-    """A graph of nodes that were wired by hand, and have unique names."""
+def graph_of(nodes: Sequence[Operation], x64: bool) -> Graph:
+    """A graph of nodes that are already wired, and have unique names. `x64` runs it in 64 bits."""
     graph = Graph()
-    graph._nodes = {node.name: node for node in nodes}
+    graph._nodes, graph._x64 = {node.name: node for node in nodes}, x64
     return graph
+
+
+def _dtype(dtype: DTypeLike | None) -> Any:
+    try:
+        is_key = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+        return dtype if dtype is None or is_key else jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"placeholder: dtype is {dtype!r:.60}. Pass a dtype, such as jnp.float32."
+        ) from None
+
+
+def _shape(shape: Sequence[int | None] | None) -> Shape | None:
+    if shape is None:
+        return None
+    if not isinstance(shape, Iterable):
+        raise TypeError(f"placeholder: shape is {shape!r:.60}. Pass a tuple, such as (None, 3).")
+    return tuple(x if x is None else whole_number("placeholder", "a size", x) for x in shape)

@@ -33,6 +33,15 @@ class Feed:
             )
         return value
 
+    def described(self) -> str:
+        """Such as `float32[?, 3]`, or `float32[...]` for any shape."""
+        if self.dtype is None and self.shape is None:
+            return "any pytree"
+        sizes = (
+            ["..."] if self.shape is None else ["?" if x is None else str(x) for x in self.shape]
+        )
+        return f"{'any' if self.dtype is None else self.dtype}[{', '.join(sizes)}]"
+
     def _narrowed(self, leaf: Any) -> Any:
         if not is_static(leaf):
             return leaf

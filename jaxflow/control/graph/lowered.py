@@ -1,67 +1,98 @@
-"""A graph as a function: feeding it, and compiling it once for each kind of input."""
+"""A graph as a function, compiled once for each kind of input."""
 
 import collections
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._html import Rows, as_html, as_text, shortened
+from jaxflow._tracing import is_tracing
+from jaxflow.control.graph.feeding import Feed
 from jaxflow.control.graph.nodes import Kind, NotStatic, Operation, Value, malformed, plain
-from jaxflow.control.graph.plan import Plan
+from jaxflow.control.graph.plan import Plan, Unit
+from jaxflow.control.graph.precision import in_64_bits, rounded_to_32_bits
 from jaxflow.control.graph.scope import Scope
 
 if TYPE_CHECKING:
     from jaxflow.control.graph.builder import Graph
 
+Output = TypeVar("Output", covariant=True)
+
+_Sizes = tuple[tuple[int, tuple[int, ...]], ...]
+"""The place and entries of each argument that is fixed at trace time."""
+
 _MAX_STATIC_SIZE = 16
+_MAX_SHOWN = 20
 
 
-class Lowered:
-    """A pure function from a graph's inputs to a tuple of its outputs. It is already jitted."""
+class Lowered(Generic[Output]):
+    """A pure function from a graph's inputs to a tuple of its outputs.
+
+    `Graph.lower` and `import_graph_def` make one. It is already jitted, and works under `jit`,
+    `vmap` and derivatives in both modes.
+    """
 
     def __init__(
-        self,
-        graph: "Graph",
-        inputs: Sequence[Operation],
-        outputs: Sequence[Value],
-        x64: bool = False,
+        self, graph: "Graph", inputs: Sequence[Operation], outputs: Sequence[Value], x64: bool
     ) -> None:
         self.graph = graph
         """The `Graph` that this came from."""
-        self._inputs, self._x64 = list(inputs), x64
-        plan = Plan(outputs)
-        placeholders = plan.frames.root.of_kind(Kind.PLACEHOLDER)
-        if unfed := [node for node in placeholders if node not in self._inputs]:
+        self._feeds = [cast(Feed, node.function) for node in inputs]
+        self._outputs, self._x64 = list(outputs), x64
+        self._plan = Plan(outputs)
+        placeholders = self._plan.frames.root.of_kind(Kind.PLACEHOLDER)
+        if unfed := [node for node in placeholders if node not in inputs]:
             names = ", ".join(repr(node.name) for node in unfed)
             raise malformed(unfed[0], f"the outputs need it, but it is no input. Add {names}.")
-        run = functools.partial(_run, plan, self._inputs, list(outputs))
-        self._compiled = jax.jit(run, static_argnums=0)
-        self._needs_static = False
+        run = functools.partial(_run, self._plan, list(inputs), self._outputs)
+        self._compiled = jax.jit(run, static_argnums=(1, 2))
+        self._needs_sizes = False
 
-    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
-        if len(arguments) != len(self._inputs):
-            names = [node.name for node in self._inputs]
+    def __call__(self, *arguments: Any) -> tuple[Output, ...]:
+        """The outputs, given one argument for each input, in order."""
+        if len(arguments) != len(self._feeds):
+            names = [feed.name for feed in self._feeds]
             raise TypeError(f"This graph takes {names}, but got {len(arguments)} arguments.")
+        from_32_bits = self._x64 and is_tracing() and jnp.result_type(int) == np.int32
         with jax.enable_x64(True) if self._x64 else contextlib.nullcontext():
-            fed = [node.function(x) for node, x in zip(self._inputs, arguments, strict=True)]  # type: ignore[misc]
+            fed = [feed(x) for feed, x in zip(self._feeds, arguments, strict=True)]
             try:
-                return self._compiled(_static_among(fed) if self._needs_static else (), fed)
+                return self._compiled(fed, _sizes(fed) if self._needs_sizes else (), from_32_bits)
             except NotStatic:
                 # A size may come from a small integer argument. Then each value is compiled for.
-                if self._needs_static or not (static := _static_among(fed)):
+                if self._needs_sizes or not (sizes := _sizes(fed)):
                     raise
-                self._needs_static = True
-                return self._compiled(static, fed)
+                self._needs_sizes = True
+                return self._compiled(fed, sizes, from_32_bits)
 
     def __repr__(self) -> str:
-        return f"<graph function of ({', '.join(node.name for node in self._inputs)})>"
+        return as_text(self._caption(), self._rows())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._caption(), ("", "name", "value"), self._rows())
+
+    def _caption(self) -> str:
+        counts = {"node": len(self._plan.nodes), "loop": len(self._plan.loops)}
+        parts = (f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+        return f"Graph function: {', '.join(parts)}"
+
+    def _rows(self) -> Rows:
+        inputs = [("input", feed.name, feed.described()) for feed in self._feeds]
+        outputs = [("output", x.name, f"from {x.operation.type}") for x in self._outputs]
+        shown = []
+        for rows in inputs, outputs:
+            shown += [[shortened(cell, 80) for cell in row] for row in rows[:_MAX_SHOWN]]
+            if rows[_MAX_SHOWN:]:
+                shown.append(["", f"... {len(rows) - _MAX_SHOWN:,} more", ""])
+        return shown
 
 
-def _static_among(arguments: Sequence[Any]) -> tuple[tuple[int, tuple[int, ...]], ...]:
+def _sizes(arguments: Sequence[Any]) -> _Sizes:
     return tuple(
         (number, tuple(value.ravel().tolist()))
         for number, value in enumerate(arguments)
@@ -73,11 +104,23 @@ def _static_among(arguments: Sequence[Any]) -> tuple[tuple[int, tuple[int, ...]]
 
 
 def _run(
-    plan: Plan, inputs: list[Operation], outputs: list[Value], static: Any, arguments: list[Any]
+    plan: Plan,
+    inputs: list[Operation],
+    outputs: list[Value],
+    arguments: list[Any],
+    sizes: _Sizes,
+    from_32_bits: bool,
 ) -> tuple[Any, ...]:
-    for number, entries in static:
-        arguments[number] = np.reshape(entries, arguments[number].shape).astype(
-            arguments[number].dtype
-        )
-    fed: dict[Any, Any] = {node: [x] for node, x in zip(inputs, arguments, strict=True)}
-    return tuple(map(plain, Scope(plan, collections.ChainMap(fed)).evaluate(outputs)))
+    """`from_32_bits` says that a 64-bit graph is being transformed with x64 off."""
+
+    def evaluate(arguments: list[Any]) -> tuple[Any, ...]:
+        fed: dict[Unit, Any] = {node: [x] for node, x in zip(inputs, arguments, strict=True)}
+        for number, entries in sizes:
+            like = arguments[number]
+            fed[inputs[number]] = [np.array(entries, like.dtype).reshape(like.shape)]
+        return tuple(map(plain, Scope(plan, collections.ChainMap(fed)).evaluate(outputs)))
+
+    if not from_32_bits:
+        return evaluate(arguments)
+    # The caller's own code could not compute on float64 results.
+    return in_64_bits(lambda xs: jax.tree.map(rounded_to_32_bits, evaluate(xs)), arguments)

@@ -12,6 +12,9 @@ from jaxflow.errors import GraphError
 
 T = TypeVar("T", bound=Hashable)
 
+Index = int | tuple[str, int]
+"""An output's number or, within an imported function, its name and a number under that name."""
+
 MAX_NESTING = 24
 """Loops and conditions within one another. JAX traces and lowers each by recursion."""
 
@@ -31,17 +34,20 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Operation:
-    """A node of a `Graph`."""
+    """A node of a `Graph`, which its methods make. Each `Value` has one as its `operation`."""
 
     name: str
+    """Unique within the graph."""
     kind: Kind
     inputs: list["Value"] = dataclasses.field(default_factory=list)
+    """The values that it reads, a Merge's back edge included."""
     after: list["Operation"] = dataclasses.field(default_factory=list)
     """Control inputs: nodes that run first. This one shares their branch, unless it is a Merge."""
     function: Callable[..., Any] | None = None
     """Returns something that each output's `index` selects from. A placeholder's checks a feed."""
     label: str = ""
     frame_name: str = ""
+    """The loop that an Enter leads into."""
     is_constant: bool = False
     rank: int = 0
     """Nodes written earlier are lowered earlier, where there is a choice."""
@@ -51,14 +57,16 @@ class Operation:
         """Such as `Merge`, `MatMul`, or the name of an applied function."""
         return self.label or self.kind.value
 
-    def output(self, index: Any = 0) -> "Value":
+    def output(self, index: Index = 0) -> "Value":
         """Output 1 of a Merge is the number of the input that it forwarded."""
         return Value(self, index)
 
     def sources(self) -> list["Operation"]:
+        """The nodes behind its inputs and control inputs."""
         return [value.operation for value in self.inputs] + self.after
 
     def back_edges(self) -> list["Operation"]:
+        """The NextIteration nodes that feed it, if it is a loop's Merge."""
         if self.kind is not Kind.MERGE:
             return []
         return [x.operation for x in self.inputs if x.operation.kind is Kind.NEXT_ITERATION]
@@ -72,10 +80,18 @@ class Value:
     """One output of a node. When the graph runs it holds an array, or any pytree of them."""
 
     operation: Operation
-    index: Any = 0
+    """The node that makes it."""
+    index: Index = 0
+    """Which of that node's outputs it is."""
+
+    @property
+    def name(self) -> str:
+        """As TensorFlow writes it: `node:0`."""
+        parts = self.index if isinstance(self.index, tuple) else (self.index,)
+        return ":".join([self.operation.name, *map(str, parts)])
 
     def __repr__(self) -> str:
-        return f"<output {self.index} of {self.operation}>"
+        return f"<Value {self.name!r} from {self.operation.type}>"
 
 
 class Noted(NamedTuple):

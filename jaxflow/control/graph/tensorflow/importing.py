@@ -5,13 +5,14 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from jaxflow._tracing import WIDE_DTYPES
 from jaxflow.control.graph.builder import graph_of
 from jaxflow.control.graph.feeding import Feed
 from jaxflow.control.graph.lowered import Lowered
-from jaxflow.control.graph.nodes import Kind, Operation, malformed, needed_by
+from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed, needed_by
 from jaxflow.control.graph.tensorflow import asserts as checks
 from jaxflow.control.graph.tensorflow import (
     ops_elementwise,  # noqa: F401 (each fills the table)
@@ -35,12 +36,15 @@ def import_graph_def(
     *,
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
     asserts: Literal["raise", "ignore"] = "raise",
-) -> Lowered:
+) -> Lowered[jax.Array]:
     """A frozen TensorFlow graph, binary or text, as a pure JAX function that returns a tuple.
 
     `inputs` and `outputs` name tensors, as `"x"` or `"x:0"`. `custom_ops` maps an op's name to a
     function of its inputs, with a keyword parameter for each attribute. A failed Assert raises
     from a callback; `asserts="ignore"` leaves them out, which `jax.export` needs.
+
+    Only what the outputs need is imported, and `GraphError` lists any of it that is unsupported.
+    The function's `.graph` is the `Graph`. Reading needs the `graphdef` extra, not TensorFlow.
 
     >>> text = b'''
     ... node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_INT32 } } }
@@ -54,7 +58,7 @@ def import_graph_def(
     wiring = Wiring(reading.read_graph_def(path_or_bytes))
     placeholders = [_feed(wiring, name) for name in _names(wiring, "inputs", inputs)]
     values = wiring.fetch(_names(wiring, "outputs", outputs))
-    nodes = needed_by([*placeholders, *(value.operation for value in values)])
+    nodes = needed_by(value.operation for value in [*placeholders, *values])
     defined = {node: wiring.definitions[node] for node in nodes if node in wiring.definitions}
     support.require_small_constants(defined)
     support.require_writes_to_flow(nodes)
@@ -65,7 +69,7 @@ def import_graph_def(
         elif node.kind is Kind.APPLY:
             node.function = _bound(node, definition, table[definition.op])
     x64 = any(_has_64_bits(x, table.get(x.op)) for x in defined.values())
-    return Lowered(graph_of(nodes), placeholders, values, x64)
+    return graph_of(nodes, x64).lower(placeholders, values)
 
 
 def _names(wiring: Wiring, role: str, references: Sequence[str]) -> list[str]:
@@ -86,7 +90,7 @@ def _names(wiring: Wiring, role: str, references: Sequence[str]) -> list[str]:
     return list(references)
 
 
-def _feed(wiring: Wiring, reference: str) -> Operation:
+def _feed(wiring: Wiring, reference: str) -> Value:
     """Any tensor can be fed, which cuts the graph there."""
     name, _, number = parse(reference)
     if (name, number) in wiring.top.given:
@@ -106,7 +110,7 @@ def _feed(wiring: Wiring, reference: str) -> Operation:
         shape = None if shape == () and wiring.producer < 22 else shape
     node = wiring.maker.add(name, Kind.PLACEHOLDER, function=Feed(name, dtype, shape))
     wiring.top.given[name, number], wiring.definitions[node] = node.output(), definition
-    return node
+    return node.output()
 
 
 def _custom(name: str, function: Any) -> Op:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.control.graph.nodes import Noted, NotStatic, is_static, plain
+from jaxflow.control.graph.nodes import Index, Noted, NotStatic, is_static, plain
 from jaxflow.errors import GraphError
 
 F = TypeVar("F", bound=AnyFunction)
@@ -72,7 +72,7 @@ class Outputs:
 
     result: Any
 
-    def __getitem__(self, index: int | tuple[str, int]) -> Any:
+    def __getitem__(self, index: Index) -> Any:
         result = self.result
         several = isinstance(result, list | tuple) and not isinstance(result, Noted)
         if isinstance(index, tuple):
