@@ -35,7 +35,9 @@ else:
     def __getattr__(name: str) -> object:
         """`data` and `control` load on first use, which keeps importing jaxflow quick."""
         if name not in ("control", "data"):
-            raise AttributeError(f"module 'jaxflow' has no attribute {name!r}")
+            raise AttributeError(
+                f"jaxflow has no {name!r}. Its functions are in jaxflow.data and jaxflow.control."
+            )
         return importlib.import_module(f"jaxflow.{name}")
 
     def __dir__() -> list[str]:

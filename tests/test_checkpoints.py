@@ -190,7 +190,7 @@ def test_ctrl_c_during_a_save_finishes_the_save(tmp_path, monkeypatch):
         save(*args)
 
     monkeypatch.setattr(ocp.Checkpointer, "save", press_then_save)
-    with pytest.raises(jf.Interrupted, match="after step 10"):
+    with pytest.raises(jf.Interrupted, match=r"(?s)after step 10.*is saved in .* Run again"):
         run(tmp_path, 30)
     monkeypatch.undo()
     assert names(tmp_path) == ["jaxflow_10"]

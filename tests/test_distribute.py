@@ -237,3 +237,11 @@ def test_the_fetch_exports(platform, expected):
 
     exported = jax.export.export(jax.jit(fetch), platforms=["cpu", platform])(leaves)
     assert_same(exported.call(leaves), expected[0].value)
+
+
+def test_a_source_that_inputs_share_is_copied_once():
+    parts = jf.data.from_arrays(np.arange(800.0)).split([0.5, 0.5])
+    ds = jf.data.zip(*parts).batch(8).distribute()
+    sources = [leaf for leaf in jax.tree.leaves(ds) if leaf.size == 800]
+    assert len(sources) == 2
+    assert len({x.addressable_data(7).unsafe_buffer_pointer() for x in sources}) == 1

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -228,7 +229,7 @@ def test_array_record_grain_and_hugging_face(tmp_path):
     assert jf.data.from_source(rows.select_columns("x")).batch(2)[1]["x"].tolist() == [[0.5, 1]] * 2
 
     in_grain = grain.MapDataset.source(jf.data.range(50).shuffle(0)).to_iter_dataset()
-    assert ints(in_grain) == expected
+    assert ints(in_grain) == ints(jf.data.from_iterable(in_grain)) == expected
 
 
 def test_batched_reads_are_used():
@@ -252,7 +253,7 @@ def test_host_map_keeps_order_on_several_threads():
     assert jf.data.range(8).host_map(meet).batch(8)[0].tolist() == [n * n for n in range(8)]
 
 
-@pytest.mark.parametrize("kind", ["source", "iterable", "host_map", "stream host_map"])
+@pytest.mark.parametrize("kind", ["source", "iterable", "host_map", "stream host_map", "filtered"])
 @pytest.mark.parametrize(
     ("item", "message"),
     [(OSError("bad block"), "OSError: bad block"), ([1, 2], r"int32\[2\]"), (2**31, "2147483648")],
@@ -263,6 +264,9 @@ def test_a_bad_element_surfaces_at_its_place(kind, item, message):
     ds = {
         "source": lambda: jf.data.from_source(source),
         "iterable": lambda: jf.data.from_iterable(lambda: map(source.__getitem__, range(100))),
+        "filtered": lambda: (
+            jf.data.from_source(source).map(jnp.abs).host_map(int).filter(jnp.isreal)
+        ),
         "host_map": lambda: jf.data.range(100).host_map(lambda n: source[int(n)]),
         "stream host_map": lambda: (
             jf.data.range(100).take_while(jnp.isreal).host_map(lambda n: source[int(n)])
@@ -275,10 +279,82 @@ def test_a_bad_element_surfaces_at_its_place(kind, item, message):
     with pytest.raises(jf.ReadError, match="Element 51") as caught:
         run(lambda n, x: (n, x), 0, ds, progress=False)
     assert caught.value.result.metrics.tolist() == seen
+    with pytest.raises(jf.ReadError, match="Element 51") as folding:
+        fold(jnp.add, jnp.zeros(2, int), ds)
+    assert folding.value.result[0].tolist() == np.sum(seen, 0).tolist()
     if kind != "iterable" or isinstance(item, Exception):  # A cursor keeps the items that it has.
         source.broken.clear()
         for state in iterator.state, caught.value.result.state:
             assert next(ds.iterate(state)).tolist() == [50, 51]
+
+
+def test_a_stream_stops_at_the_first_bad_element_of_any_input():
+    early, late = Counted(99, {40: OSError("early")}), Counted(99, {70: OSError("late")})
+    for sources in (early, late), (late, early):
+        pairs = jf.data.zip(*map(jf.data.from_source, sources)).batch(3)
+        seen = []
+        with pytest.raises(jf.ReadError, match="early"):
+            seen.extend(int(first) for first, _ in pairs.unbatch())
+        assert seen == list(range(39))
+
+
+def test_a_failed_state_never_raises_the_error_of_another():
+    ds = jf.data.from_source(source := Counted(9, {1: OSError("first")})).filter(jnp.isreal)
+    step = jax.jit(lambda state: ds.next(state)[1])
+    good = step(ds.init())
+    failed = jax.block_until_ready(step(good))
+    with pytest.raises(jf.ReadError, match="first"):
+        ds.done(failed)
+    source.broken[1] = OSError("later")
+    jax.block_until_ready([step(good) for _ in range(64)])
+    with pytest.raises(jf.ReadError, match="failed to read on the host after 1 elements"):
+        ds.done(failed)
+
+
+def test_fold_reads_only_its_steps_and_agrees_with_a_traced_fold():
+    ds = jf.data.from_source(source := Counted(200)).batch(2)
+    total, state = fold(jnp.add, jnp.zeros(2, int), ds, state=ds.next(ds.init())[1], steps=70)
+    assert source.seen == [0, *range(142)]
+    assert total.tolist() == [sum(range(2, 142, 2)), sum(range(3, 142, 2))]
+    rest = jax.jit(lambda ds: fold(jnp.add, total, ds, state=state))(ds)
+    assert_same(fold(jnp.add, total, ds, state=state), rest)
+    assert rest[0].sum() == sum(range(2, 200))
+
+
+@pytest.mark.parametrize("read", [list, lambda ds: fold(jnp.add, 0, ds)], ids=["loop", "fold"])
+def test_ctrl_c_in_a_callback_is_a_keyboard_interrupt(read):
+    presses = [signal.SIGINT]
+
+    def generate():
+        yield 0
+        if presses:
+            os.kill(os.getpid(), presses.pop())
+            time.sleep(0.1)
+        yield from (1, 2)
+
+    ds = jf.data.from_iterable(generate)
+    with pytest.raises(KeyboardInterrupt):
+        read(ds)
+    assert ints(ds) == [0, 1, 2]
+
+
+def test_a_source_or_a_host_map_may_fill_one_buffer_again():
+    buffer = np.zeros(2, np.int32)
+
+    def filled(number):
+        buffer[:] = number
+        return {"x": buffer}
+
+    class Reusing(Counted):
+        __getitem__ = staticmethod(filled)
+
+    numbers = jf.data.range(4)
+    for ds in [
+        jf.data.from_source(Reusing(4)),
+        numbers.host_map(filled, threads=1),
+        jf.data.from_iterable(range(4)).host_map(filled, threads=1),
+    ]:
+        assert next(iter(ds.batch(4, True)))["x"].tolist() == [[n, n] for n in range(4)]
 
 
 def test_files_that_are_cut_or_do_not_fit(tmp_path):
@@ -318,7 +394,7 @@ def test_run_reads_ahead_while_it_computes_and_compiles_once():
         )
     assert result.carry == sum(range(300))
     assert 0 <= min(ahead) <= max(ahead) <= 64
-    assert sum("jit(chunk)" in line for line in seen) == 1
+    assert sum("jit(loaded_chunk)" in line for line in seen) == 1
     assert not reader_threads()
 
 
@@ -357,6 +433,10 @@ def test_the_interpreter_exits_though_a_read_never_returns():
         (lambda: jf.data.from_source([]), ValueError, "no first element"),
         (lambda: list(jf.data.from_source(["text"])), TypeError, "host_map first"),
         (lambda: jf.data.from_iterable(iter([1])), TypeError, "cannot be started again"),
+        (lambda: jf.data.from_iterable("a.txt"), TypeError, "got str"),
+        (lambda: jf.data.from_iterable(["a"]).shuffle(0, 2), TypeError, "shuffle: .*host_map"),
+        (lambda: jf.data.from_source(["a"]).element_spec, TypeError, "host_map first"),
+        (lambda: list(jf.data.from_source([0.5, 2**24 + 1])), jf.ReadError, "16777217"),
         (lambda: jf.data.range(2).host_map(str), TypeError, "Return arrays or numbers"),
         (lambda: list(jf.data.from_source([1, 1.5])), jf.ReadError, r"float32\[\], but the first"),
     ],

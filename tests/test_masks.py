@@ -60,3 +60,14 @@ def test_misuse_is_named():
         masked_mean(np.zeros(3), np.ones(3))
     with pytest.raises(TypeError, match="either"):
         masked_mean(np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [np.sum, np.mean, lambda x: x * 2, lambda x: 2 * x, lambda x: x["a"], lambda x: x[:, 0]],
+)
+def test_a_masked_is_not_taken_for_its_values(mistake):
+    batch = jf.data.Masked(np.array([8, 0]), np.array([True, False]))
+    with pytest.raises(TypeError, match=r"\.value"):
+        mistake(batch)
+    assert batch[0] is batch.value

@@ -207,3 +207,18 @@ def test_the_fetch_exports(platform):
     fetch = jax.jit(lambda words: pmapped_next(it, jf.data.ShardState(words))[0].value)
     exported = jax.export.export(fetch, platforms=["cpu", platform])(it.init().words)
     assert_same(exported.call(it.init().words), it.next(it.init())[0].value)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_python_loop_can_be_resumed(is_stream):
+    it = over(jf.data.range(7).filter(jnp.isreal) if is_stream else jf.data.range(7), 2)
+    loop = iter(it)
+    next(loop)
+    rest = it.iterate(it.from_string_handle(it.to_string_handle(loop.state)))
+    assert [value[mask].tolist() for value, mask in jax.device_get(list(rest))] == [
+        [2, 3],
+        [4, 5],
+        [6],
+    ]
+    with pytest.raises(jf.OutOfRangeError, match="It has 7 elements"):
+        it.next(rest.state)

@@ -22,12 +22,12 @@ LAYERS = [
     r"jaxflow\.control($|\.graph\.tensorflow)",
     r"jaxflow\.control\.graph",
     r"jaxflow\.control\.",
-    r"jaxflow\.data($|\._(dataset|constructors|host|tables|multi_device|resume|display|verbs))",
-    r"jaxflow\.data\._(reading|handles|recipe)",
+    r"jaxflow\.data($|\._)",
+    r"jaxflow\.data\.shards",
     r"jaxflow\.data\.host",
     r"jaxflow\.data\.streams",
     r"jaxflow\.data\.indexed",
-    r"jaxflow\.data\.",
+    r"jaxflow\.data\.core",
     r"jaxflow\._loop",
     r"jaxflow\.",
 ]
@@ -92,7 +92,7 @@ def test_a_dataset_displays_its_stages_without_reading():
     ds = rows.batch(8).filter(lambda x: x["<b>"].any()).repeat().distribute()
     lines = [re.split(r"  +", line.strip()) for line in repr(ds).splitlines()[1:]]
     assert lines == [
-        ["source(segments=1)", "2,000", "{'<b>': float32[250]}", "2.0 MB in all", "indexed, host"],
+        ["from_source()", "2,000", "{'<b>': float32[250]}", "2.0 MB in all", "indexed, host"],
         [
             "named(name='<script>')",
             "2,000",
@@ -112,7 +112,32 @@ def test_a_dataset_displays_its_stages_without_reading():
     )
 
 
+def test_a_display_says_which_input_each_stage_is_in():
+    numbers = jf.data.range(4)
+    joined = jf.data.concatenate([numbers.take(1), jf.data.from_arrays(np.arange(3))])
+    ds = jf.data.zip(numbers, joined).batch(2)
+    stages = [re.split(r"  +", line.strip())[0] for line in repr(ds).splitlines()[1:]]
+    assert stages == [
+        "[0] range(length=4)",
+        "[1] [0] range(length=4)",
+        "[1] [0] take(n=1)",
+        "[1] [1] from_arrays()",
+        "[1] concatenate()",
+        "zip()",
+        "batch(size=2)",
+    ]
+    shards = jf.data.MultiDeviceIterator(ds, jax.devices()[:2])
+    assert repr(shards).splitlines()[1:] == repr(ds).splitlines()[1:]
+    assert "2 shards of 2 x (int32[2], int32[2])" in shards._repr_html_()
+
+
 def test_states_and_results_display():
+    shards = jf.data.MultiDeviceIterator(jf.data.range(9), jax.devices()[:2])
+    state = shards.get_next_from_shard(shards.init(), 1, 1)[1]
+    assert repr(state) == "<ShardState: next elements [0, 3], incarnation 1>"
+    for it in iter(jf.data.range(9)), iter(jf.data.range(9).filter(jnp.isreal)):
+        next(it), next(it)
+        assert repr(it) == "<Iterator: 2 consumed>"
     ds = jf.data.range(3000)
     result = jf.control.run(
         lambda n, x: (n, {"<i>": x / 2, "v": jnp.ones(2)}), 0, ds, progress=False
@@ -123,6 +148,22 @@ def test_states_and_results_display():
     shown = []
     jax.jit(lambda ds, state: shown.extend([repr(ds), repr(state)]))(ds, ds.init())
     assert "Tracer" in shown[1]
+
+
+@pytest.mark.parametrize(
+    ("habit", "error", "remedy"),
+    [
+        (lambda ds: ds.prefetch(2), AttributeError, "automatic"),
+        (lambda ds: ds.nonsense, AttributeError, "no attribute 'nonsense'.$"),
+        (lambda ds: jf.data.from_tensor_slices, AttributeError, "Use from_arrays"),
+        (lambda ds: jf.from_arrays, AttributeError, r"in jaxflow\.data"),
+        (lambda ds: ds.flat_map(lambda _: ds), TypeError, "returned a Dataset"),
+        (lambda ds: jf.control.fold(jnp.add, 0, iter(ds)), TypeError, "the dataset itself"),
+    ],
+)
+def test_a_habit_from_another_library_gets_its_remedy(habit, error, remedy):
+    with pytest.raises(error, match=remedy):
+        habit(jf.data.range(3))
 
 
 @pytest.mark.slow

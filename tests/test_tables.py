@@ -175,6 +175,36 @@ def test_narrow_and_headless_files(csv):
     assert columns_of(csv("x\n1,5\n2,5\n", delimiter=";", decimal=","))["x"].tolist() == [1.5, 2.5]
 
 
+def test_a_file_of_one_column_keeps_its_missing_values(csv):
+    values = np.float32([np.nan, 1, np.nan, np.nan, 4, np.nan])
+    written = pd.Series(values, name="y").to_csv(index=False)
+    for contents in written, f'""\n{written}\n\n':
+        assert_columns(csv(contents), {"y": values})
+
+
+def test_a_given_vocabulary_decides_the_codes(csv):
+    train = csv("s,v\nc,1\na,2\nb,3\n", categorical="s")
+    test = csv("s,v\nc,1\nb,2\n", categorical=train.vocabulary)
+    assert columns_of(jf.data.concatenate([train, test]))["s"].tolist() == [2, 0, 1, 2, 1]
+    assert columns_of(csv("s\na\nb\n", categorical={"s": ["b", "a"]}))["s"].tolist() == [1, 0]
+    with pytest.raises(ValueError, match=r"'s' holds \['d'\], which its vocabulary"):
+        csv("s,v\nd,1\n", categorical=train.vocabulary)
+    with pytest.raises(ValueError, match="distinct values"):
+        csv("s,v\na,1\n", categorical={"s": ["a", "a"]})
+
+
+def test_frames_with_an_unnamed_index_or_a_word_among_numbers():
+    days = pd.to_datetime(["2024-01-03", "2024-01-01", "2024-01-02"])
+    frame = pd.DataFrame({"x": [3, 1, 2], "note": ["a", None, 1]}, days)
+    assert_columns(from_table(frame, time="index"), {"x": np.int32([1, 2, 3])})
+    with pytest.raises(TypeError, match="Use from_table"):
+        jf.data.from_arrays(frame)
+    frame["y"] = [1.5, "?", 2]
+    with pytest.raises(ValueError, match=r"'y', data row 2, is '\?', among numbers"):
+        from_table(frame)
+    assert list(from_table(frame, columns="x").element_spec) == ["x"]
+
+
 def test_a_first_row_is_never_guessed_to_be_the_header(csv):
     for first in "a,1,2", "a,1,true":
         contents = f"{first}\nb,3,{first[4:]}\n"
@@ -276,6 +306,8 @@ def test_real_series(third_party_data):
         (text(), {"columns": ["shop"]}, "'shop', data row 1, is 'b'.*categorical="),
         (text(), {"max_gap": 3}, "need a time column"),
         (text(), {"time": "day", "max_gap": 3}, "'90 minutes'"),
+        (text(), {"time": "day", "max_gap": "1M"}, "'90 minutes'"),
+        (text(), {"columns": ["day"]}, "time="),
         (text(), {"skip_rows": [9]}, "has 4 data rows"),
         ("2024-01-01;2,5\n2024-01-02;4,5\n", {}, "delimiter="),
         ("a,id\n" + "1,\n" * 2100 + "1,16777217\n", {}, "a float would round"),

@@ -20,8 +20,8 @@ from jaxflow.control._team import Team, to_host
 from jaxflow.data._dataset import Dataset
 from jaxflow.data._handles import DamagedHandle
 from jaxflow.data._reading import AnyState
-from jaxflow.data._spec import Spec
-from jaxflow.data.indexed import wide
+from jaxflow.data.core import wide
+from jaxflow.data.core.spec import Spec
 from jaxflow.errors import CheckpointError, HandleError
 
 VERSION = 1
@@ -52,12 +52,12 @@ class Checkpoints:
                 f"run: process {jax.process_index()} is training alone, and only process 0 can "
                 "write checkpoints. Call distribute() on the dataset, so that all train together."
             )
-        self._directory = Path(directory).expanduser().resolve()
+        self.directory = Path(directory).expanduser().resolve()
         try:
-            self._directory.mkdir(parents=True, exist_ok=True)
+            self.directory.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CheckpointError(
-                f"run: cannot make the folder {self._directory} ({error.strerror}). "
+                f"run: cannot make the folder {self.directory} ({error.strerror}). "
                 "Pass another checkpoint_dir."
             ) from error
         self._ds, self._team = ds, team
@@ -82,13 +82,13 @@ class Checkpoints:
         # One bad checkpoint is a torn copy. When all of several fail, the fault is elsewhere.
         if found is None and len(damaged) > 1:
             raise CheckpointError(
-                f"run: none of the {len(damaged)} checkpoints in {self._directory} can be read; "
+                f"run: none of the {len(damaged)} checkpoints in {self.directory} can be read; "
                 f"the newest gave: {damaged[0][1]}. To start again, pass another checkpoint_dir."
             ) from damaged[0][1]
         (steps,) = self._team.poll(0 if found is None else wide.int_of(found[1].position))
         if len(set(steps)) > 1:
             raise CheckpointError(
-                f"run: the processes found checkpoints at steps {steps} in {self._directory}. "
+                f"run: the processes found checkpoints at steps {steps} in {self.directory}. "
                 "Pass a checkpoint_dir that all of them share."
             )
         for folder, reason in damaged if self._team.leads else []:
@@ -109,7 +109,7 @@ class Checkpoints:
             failure = error
         if any(self._team.poll(failure is not None)[0]):
             raise CheckpointError(
-                f"run: could not save step {step:,} in {self._directory}: "
+                f"run: could not save step {step:,} in {self.directory}: "
                 f"{failure or 'see process 0'!s:.400}\n"
                 "Earlier checkpoints are intact. Check the free space and permissions."
             ) from failure
@@ -121,7 +121,7 @@ class Checkpoints:
             "carry": labels,
             "crc32": list(map(_checksum, arrays)),
         }
-        partial = self._directory / f"jaxflow_{step}.partial"
+        partial = self.directory / f"jaxflow_{step}.partial"
         self._remove_partial()
         partial.mkdir()
         if tree := _stored(arrays):
@@ -136,11 +136,11 @@ class Checkpoints:
         self._remove_partial()
 
     def _listing(self) -> list[tuple[int, Path]]:
-        matches = (re.fullmatch(r"jaxflow_([0-9]+)", x.name) for x in self._directory.iterdir())
-        return sorted((int(match[1]), self._directory / match[0]) for match in matches if match)
+        matches = (re.fullmatch(r"jaxflow_([0-9]+)", x.name) for x in self.directory.iterdir())
+        return sorted((int(match[1]), self.directory / match[0]) for match in matches if match)
 
     def _remove_partial(self) -> None:
-        for folder in self._directory.glob("jaxflow_*.partial"):
+        for folder in self.directory.glob("jaxflow_*.partial"):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _read(self, folder: Path, like: Parts) -> tuple[Parts, AnyState]:

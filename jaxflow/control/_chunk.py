@@ -7,26 +7,32 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._carry import require_structure, require_unchanged
+from jaxflow._elementwise import set_row
 from jaxflow._tracing import AnyFunction, once_per_function
 from jaxflow.control._parts import Parts, separate
 from jaxflow.control._ties import tie, untie
-from jaxflow.data._reading import AnyState, Pipeline, fold_elements, is_on_host
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data._reading import AnyState, Pipeline, fold_elements
+from jaxflow.data.core.budget import affordable
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.host.loading import fold_loaded
-from jaxflow.data.indexed.blocks import affordable, element_from
+from jaxflow.data.indexed.base import Operator, Plan
+from jaxflow.data.indexed.blocks import element_from
 from jaxflow.data.streams.base import Stream
 
 _METRICS_BYTES = 4 * 2**20
 _MAX_STEPS = 2**16
+
+_Loop = tuple[Parts, Any, jax.Array]
+"""The carry, the rows of metrics, and how many of those are filled."""
 
 
 class Compiled(NamedTuple):
     step: AnyFunction
     """`(parts, element) -> (parts, metrics)`"""
     chunk: AnyFunction
-    """`(parts, operator, state, steps) -> (parts, state, metrics)`, with `capacity` metric rows.
-
-    For host data, `(parts, operator, loaded plans, span) -> (parts, metrics)`."""
+    """`(parts, pipeline, state, steps) -> (parts, state, metrics)`, with `capacity` metric rows."""
+    loaded_chunk: AnyFunction
+    """`(parts, operator, plans, span) -> (parts, metrics)`, for a block read from the host."""
 
 
 @once_per_function
@@ -35,35 +41,37 @@ def compiled(user_step: AnyFunction) -> Compiled:
     def step(parts: Parts, element: Element) -> tuple[Parts, Any]:
         result = user_step(untie(parts.join()), element)
         if not isinstance(result, tuple | list) or len(result) != 2:
+            count = len(result) if isinstance(result, tuple | list) else 1
             raise TypeError(
-                f"run: step returned {jax.tree.structure(result)}. Return a pair (carry, metrics), "
-                "with None for no metrics."
+                f"run: step returned {count} value{'s' * (count != 1)}. Return a pair "
+                "(carry, metrics), with None for no metrics."
             )
         carry = tie(result[0])
         require_structure("run", parts.join(), carry)
         return separate(carry, [leaf is None for leaf in parts.fixed]), result[1]
 
-    @jax.jit
-    def chunk(parts: Parts, operator: Pipeline, state: AnyState, steps: jax.Array) -> Any:
-        metrics = jax.eval_shape(step, parts, element_type(operator))[1]
+    def first(parts: Parts, pipeline: Pipeline) -> _Loop:
+        metrics = jax.eval_shape(step, parts, element_type(pipeline))[1]
         blank = jax.tree.map(functools.partial(_blank_rows, capacity(Spec.of(metrics))), metrics)
+        return parts, blank, jnp.uint32(0)
 
-        def record(loop: tuple[Parts, Any, jax.Array], element: Element) -> Any:
-            before, rows, count = loop
-            after, latest = step(before, element)
-            require_unchanged("run", before.tree(), after.tree())
-            rows = jax.tree.map(
-                lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, count, 0), rows, latest
-            )
-            return jax.tree.map(_as_strong_as, before, after), rows, count + 1
+    def record(loop: _Loop, element: Element) -> _Loop:
+        before, rows, count = loop
+        after, latest = step(before, element)
+        require_unchanged("run", before.tree(), after.tree())
+        return jax.tree.map(_as_strong_as, before, after), set_row(rows, count, latest), count + 1
 
-        start = parts, blank, jnp.uint32(0)
-        if not isinstance(operator, Stream) and is_on_host(operator):
-            return fold_loaded(record, start, operator, state, steps)[:2]
-        (parts, rows, _), state = fold_elements(record, start, operator, state, steps)
+    @jax.jit
+    def chunk(parts: Parts, pipeline: Pipeline, state: AnyState, steps: jax.Array) -> Any:
+        start = first(parts, pipeline)
+        (parts, rows, _), state = fold_elements(record, start, pipeline, state, steps)
         return parts, state, rows
 
-    return Compiled(step, chunk)
+    @jax.jit
+    def loaded_chunk(parts: Parts, operator: Operator, plans: Plan, span: jax.Array) -> Any:
+        return fold_loaded(record, first(parts, operator), operator, plans, span)[:2]
+
+    return Compiled(step, chunk, loaded_chunk)
 
 
 def element_type(operator: Pipeline) -> Element:

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxflow._tracing import keeping_64_bits
 from jaxflow.control._recurrence import Recurrence, Steps
-from jaxflow.data._arguments import flag, whole_number
-from jaxflow.data._arrays import narrowed
+from jaxflow.data.core.arguments import flag, whole_number
+from jaxflow.data.core.arrays import narrowed
 
 
 def cumprod(

@@ -1,20 +1,25 @@
 """A whole pass over a dataset as one compiled loop."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from jaxflow._carry import require_unchanged
+from jaxflow._interrupts import interrupts_kept
 from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
 from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
-from jaxflow.data._arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data._dataset import Dataset, operator_of
-from jaxflow.data._placing import placed_for, replicate
 from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed import reading, wide
+from jaxflow.data.core import wide
+from jaxflow.data.core.arguments import MAX_COUNT, function, integer_scalar
+from jaxflow.data.core.placing import placed_for, replicate
+from jaxflow.data.core.spec import Element
+from jaxflow.data.host.loading import Loader, fold_loaded
+from jaxflow.data.indexed import reading
+from jaxflow.data.indexed.base import Operator, Plan
 from jaxflow.data.streams.base import Stream
 from jaxflow.errors import ReadError, StreamError
 
@@ -47,35 +52,74 @@ def fold(
         raise ValueError("fold: the dataset is endless. Pass steps=n, or limit it with take(n).")
     limit = MAX_COUNT if steps is None else integer_scalar("fold", "steps", steps)
     state = ds.init() if state is None else state
-    is_stream = isinstance(operator, Stream)
     if is_tracing():
         _reading.require_state("fold", operator, state)
-    else:
-        end = _reading.consumed("fold", operator, state) + limit
-        if end > outline.size and outline.endless and not is_stream:
-            raise reading.past_the_end("fold", outline)
+        return _in_one_call(step, carry, operator, state, limit)
+    start = _reading.consumed("fold", operator, state)
+    if isinstance(operator, Stream):
+        return _over_stream(step, carry, operator, state, limit)
+    if start + limit > outline.size and outline.endless:
+        raise reading.past_the_end("fold", outline)
+    if _reading.is_on_host(operator) and start < (end := min(start + int(limit), outline.size)):
+        return _reading_ahead(step, carry, operator, start, end)
+    return _in_one_call(step, carry, operator, state, limit)
+
+
+def _in_one_call(
+    step: AnyFunction, carry: Any, operator: Pipeline, state: AnyState, limit: int | jax.Array
+) -> tuple[Any, AnyState]:
     count = replicate(wide.words_of(limit), operator.sharding)
-    carry, state = _compiled(step)(tie(carry), operator, placed_for(operator, state), count)
-    result = untie(carry), state
-    if is_stream and not is_tracing():
+    carry, state = _compiled(step).whole(tie(carry), operator, placed_for(operator, state), count)
+    return untie(carry), state
+
+
+def _over_stream(
+    step: AnyFunction, carry: Any, stream: Stream, state: AnyState, limit: int | jax.Array
+) -> tuple[Any, AnyState]:
+    with interrupts_kept():
+        result = _in_one_call(step, carry, stream, state, limit)
         try:
-            _reading.consumed("fold", operator, state)
+            _reading.consumed("fold", stream, result[1])
         except (StreamError, ReadError) as error:
             error.result = result
             raise
     return result
 
 
+def _reading_ahead(
+    step: AnyFunction, carry: Any, operator: Operator, position: int, end: int
+) -> tuple[Any, AnyState]:
+    """Outside a trace, host data needs no callback: each block is read while the last is used."""
+    loader, carry = Loader(operator, end), tie(carry)
+    while position < end:
+        try:
+            plans, _, stop = loader.block_from(position)
+        except ReadError as error:
+            error.result = untie(carry), reading.state_at(operator, position)
+            raise
+        span = replicate(np.array([0, stop - position], np.int32), operator.sharding)
+        # Waiting keeps blocks from piling up behind a slow step.
+        carry = jax.block_until_ready(_compiled(step).loaded(carry, operator, plans, span))
+        position = stop
+    return untie(carry), reading.state_at(operator, end)
+
+
+class _Compiled(NamedTuple):
+    whole: AnyFunction
+    loaded: AnyFunction
+
+
 @once_per_function
-def _compiled(step: AnyFunction) -> AnyFunction:
+def _compiled(step: AnyFunction) -> _Compiled:
     def checked(carry: Any, element: Element) -> Any:
         result = tie(step(untie(carry), element))
         require_unchanged("fold", carry, result)
         return result
 
-    def fold(
-        carry: Any, operator: Pipeline, state: AnyState, steps: jax.Array
-    ) -> tuple[Any, AnyState]:
+    def fold(carry: Any, operator: Pipeline, state: AnyState, steps: jax.Array) -> Any:
         return _reading.fold_elements(checked, carry, operator, state, steps)
 
-    return jax.jit(fold)
+    def fold_block(carry: Any, operator: Operator, plans: Plan, span: jax.Array) -> Any:
+        return fold_loaded(checked, carry, operator, plans, span)
+
+    return _Compiled(jax.jit(fold), jax.jit(fold_block))

@@ -1,27 +1,28 @@
 """The work that `run` has finished, and the operations that extend and save it."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxflow._html import as_html
+from jaxflow._interrupts import interrupts_deferred
 from jaxflow._tracing import AnyFunction
 from jaxflow.control._checkpoints import Checkpoints
 from jaxflow.control._chunk import capacity, compiled, element_type
-from jaxflow.control._interrupts import interrupts_deferred
 from jaxflow.control._metrics import MetricsLog
 from jaxflow.control._parts import Parts, placed_with, settle
 from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
-from jaxflow.data._placing import replicate
 from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data._spec import Spec, path_name
+from jaxflow.data.core import wide
+from jaxflow.data.core.placing import replicate
+from jaxflow.data.core.spec import Spec, path_name
 from jaxflow.data.host.loading import Block, Loader
-from jaxflow.data.indexed import reading, wide
+from jaxflow.data.indexed import reading
 from jaxflow.data.indexed.base import Operator
-from jaxflow.data.streams.base import Stream
 from jaxflow.errors import ReadError, StreamError
 
 Carry = TypeVar("Carry")
@@ -92,7 +93,7 @@ class Job:
     def advance(self, steps: int) -> int:
         """Takes up to that many steps, and says how many. 0 means that a stream has ended."""
         (step, parts, state), operator = self.done, self._operator
-        if not isinstance(operator, Stream):
+        if isinstance(operator, Operator):
             if step == operator.size:
                 raise reading.past_the_end("run", operator.outline)
             steps = min(steps, operator.size - step)
@@ -123,11 +124,17 @@ class Job:
         span = replicate(
             np.array([step - start, step - start + steps], np.int32), operator.sharding
         )
-        parts, rows = self._compiled.chunk(parts, operator, plans, span)
+        parts, rows = self._compiled.loaded_chunk(parts, operator, plans, span)
         state = reading.state_at(operator, step + steps)
         self._log.write(step - self.first_step, steps, rows)
         self.done = _Done(step + steps, jax.block_until_ready(parts), state)
         return steps
+
+    @property
+    def saved_in(self) -> Path | None:
+        """The folder of checkpoints, if this call has saved the finished work there."""
+        is_saved = self.first_step < self._saved_step == self.done.step
+        return self._checkpoints.directory if self._checkpoints and is_saved else None
 
     def close(self) -> None:
         """Stops reading ahead."""

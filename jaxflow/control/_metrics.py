@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxflow.control._team import to_host
-from jaxflow.data._spec import Spec
+from jaxflow.data.core.spec import Spec
 
 
 class MetricsLog:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
-from jaxflow.data._arrays import narrowed
-from jaxflow.data._placing import replicate
-from jaxflow.data._pytree import pytree, static
+from jaxflow.data.core.arrays import narrowed
+from jaxflow.data.core.placing import replicate
+from jaxflow.data.core.pytree import pytree, static
 
 _NUMBER = bool | int | float | complex
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxflow.data._spec import path_name
+from jaxflow.data.core.spec import path_name
 
 _MAX_SHOWN = 4
 

@@ -7,16 +7,16 @@ import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jaxflow._interrupts import interrupts_deferred
 from jaxflow._tracing import AnyFunction, is_tracing
 from jaxflow.control._checkpoints import Checkpoints
-from jaxflow.control._interrupts import interrupts_deferred
 from jaxflow.control._job import Job, Result
 from jaxflow.control._progress import Progress
 from jaxflow.control._team import Team
-from jaxflow.data._arguments import flag, function, whole_number
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._reading import AnyState
-from jaxflow.data._spec import Element
+from jaxflow.data.core.arguments import flag, function, whole_number
+from jaxflow.data.core.spec import Element
 from jaxflow.data.indexed import reading
 from jaxflow.data.streams.base import Stream
 from jaxflow.errors import CheckpointError, Interrupted
@@ -173,5 +173,7 @@ def _rescue(job: Job, error: Any, can_save: bool) -> None:
     if can_save:
         try:
             job.save()
+            if folder := job.saved_in:
+                error.add_note(f"That step is saved in {folder}. Run again to resume from it.")
         except (KeyboardInterrupt, CheckpointError) as problem:
             error.add_note(f"That step may not have been saved: {problem!r}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxflow.data._pytree import pytree, static
+from jaxflow.data.core.pytree import pytree, static
 
 
 @pytree

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxflow._elementwise import nan_unless, poison, select
 from jaxflow._loop import MAX_STEPS, limited_loop, loop
-from jaxflow.data._arguments import whole_number
+from jaxflow.data.core.arguments import whole_number
 
 Carry = TypeVar("Carry")
 

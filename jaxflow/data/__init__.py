@@ -1,5 +1,8 @@
 """Datasets: immutable pytrees, read through a small separate state."""
 
+import typing
+
+from jaxflow.data import _habits
 from jaxflow.data._constructors import (
     concatenate,
     from_arrays,
@@ -11,13 +14,13 @@ from jaxflow.data._constructors import (
 )
 from jaxflow.data._dataset import Dataset
 from jaxflow.data._host import from_iterable, from_npy, from_source
-from jaxflow.data._masked import Masked, masked_mean
 from jaxflow.data._multi_device import MultiDeviceIterator
 from jaxflow.data._resume import resume
 from jaxflow.data._tables import from_csv, from_parquet, from_table
-from jaxflow.data.indexed.iterator import Iterator
+from jaxflow.data.core.iterator import Iterator
+from jaxflow.data.core.masked import Masked, masked_mean
 from jaxflow.data.indexed.reading import State
-from jaxflow.data.indexed.shards import ShardState
+from jaxflow.data.shards.state import ShardState
 from jaxflow.data.streams.reading import StreamState
 
 __all__ = [
@@ -44,3 +47,11 @@ __all__ = [
     "unfold",
     "zip",
 ]
+
+if not typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> typing.NoReturn:
+        raise _habits.no_function(name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from jaxflow.data._arguments import function, reals, whole_number
 from jaxflow.data._dataset import Dataset, assembled, operator_of
 from jaxflow.data._reading import Pipeline
 from jaxflow.data._recipe import source_stage, stage, vocabulary_of
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data._verbs import as_stream
+from jaxflow.data.core.arguments import function, reals, whole_number
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.indexed import combine, sources
 from jaxflow.data.streams import combine as streams
 from jaxflow.data.streams import sources as stream_sources
@@ -99,7 +100,7 @@ def _source(verb: str, trees: list[Element]) -> Dataset:
     if any(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"{verb}: got a Dataset. Pass arrays; zip and concatenate join datasets.")
     source = sources.arrays(verb, trees)
-    return assembled(source, (source_stage(source),))
+    return assembled(source, (source_stage(verb, source),))
 
 
 def _combined(
@@ -115,7 +116,7 @@ def _combined(
         raise ValueError(f"{verb}: the inputs are distributed differently. Distribute the result.")
     parts = [dataset._operator for dataset in inputs]
     if any(isinstance(part, Stream) for part in parts):
-        operator = builders[1]([stream_sources.as_stream(part) for part in parts])
+        operator = builders[1]([as_stream(part) for part in parts])
     else:
         operator = builders[0](parts)
     earlier = (each for dataset in inputs for each in dataset._recipe)

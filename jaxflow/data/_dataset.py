@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 
 from jaxflow._html import as_html, as_text
-from jaxflow.data import _display, _handles, _reading, _verbs
-from jaxflow.data._arguments import (
+from jaxflow.data import _display, _habits, _handles, _reading, _verbs
+from jaxflow.data._reading import AnyState, Pipeline
+from jaxflow.data._recipe import Recipe, Stage, stage, vocabulary_of
+from jaxflow.data.core import wide
+from jaxflow.data.core.arguments import (
     MAX_COUNT,
     Key,
     flag,
@@ -18,20 +21,12 @@ from jaxflow.data._arguments import (
     reals,
     whole_number,
 )
-from jaxflow.data._placing import replicate
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data._recipe import Recipe, Stage, stage, vocabulary_of
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed import (
-    cache,
-    distribute,
-    order,
-    split,
-    wide,
-    windows,
-)
-from jaxflow.data.indexed.iterator import Iterator
+from jaxflow.data.core.iterator import Iterator
+from jaxflow.data.core.outline import require_decoded
+from jaxflow.data.core.placing import replicate
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.indexed import cache, distribute, order, split, windows
 from jaxflow.data.streams.base import Stream
 
 
@@ -123,6 +118,7 @@ class Dataset:
         >>> jf.data.from_arrays(np.zeros((8, 3), np.float32)).batch(4).element_spec.shape
         (4, 3)
         """
+        require_decoded("element_spec", self._operator.outline)
         return self._operator.outline.spec.tree()
 
     @property
@@ -137,6 +133,11 @@ class Dataset:
     def _repr_html_(self) -> str:
         caption = _display.caption(self._operator, self._sharding)
         return as_html(caption, _display.HEADING, _display.stages(self._recipe))
+
+    if not TYPE_CHECKING:  # An editor should still flag a name that does not exist.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise _habits.no_method(name)
 
     # Handles
 
@@ -466,8 +467,8 @@ def assembled(
 
 def operator_of(verb: str, dataset: object) -> Pipeline:
     if not isinstance(dataset, Dataset):
-        raise TypeError(
-            f"{verb}: got {type(dataset).__name__} where a Dataset belongs. "
-            "Make one from arrays with jaxflow.data.from_arrays."
-        )
+        kind, remedy = type(dataset), "Make one from arrays with jaxflow.data.from_arrays."
+        if kind.__module__.startswith("jaxflow."):
+            remedy = "Pass the dataset itself, with distribute() if it is for many devices."
+        raise TypeError(f"{verb}: got {kind.__name__} where a Dataset belongs. {remedy}")
     return dataset._reader

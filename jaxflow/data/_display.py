@@ -1,6 +1,7 @@
 """A dataset as a table of its stages. It is made from shapes alone, and reads no data."""
 
 import dataclasses
+from itertools import pairwise, starmap
 from typing import Any
 
 import jax
@@ -8,13 +9,17 @@ import jax
 from jaxflow._html import Rows, shortened
 from jaxflow.data._reading import Pipeline
 from jaxflow.data._recipe import Recipe, Stage
-from jaxflow.data._spec import Spec
-from jaxflow.data.indexed.base import History, Outline
+from jaxflow.data.core.arrays import is_concrete
+from jaxflow.data.core.outline import History, Outline
+from jaxflow.data.core.spec import Spec
 from jaxflow.data.streams.base import Stream
 
 HEADING = "stage", "length", "element", "bytes", "kind"
 _MAX_ROWS = 30
-_NOT_SHOWN = {"length", "spec", "boundaries", "input", "carry"}
+_NOT_SHOWN = {"spec", "boundaries", "input", "inputs", "carry"}
+_DEFAULTS = [("segments", 1), ("shift", 1), ("stride", 1), ("context", 0)]
+_SOURCES = {"source", "range", "iterable", "unfold"}
+_CALLED = {"iterable": "from_iterable", "buffered_shuffle": "shuffle"}
 
 
 def annotated(recipe: Recipe, pipeline: Pipeline) -> Recipe:
@@ -24,28 +29,51 @@ def annotated(recipe: Recipe, pipeline: Pipeline) -> Recipe:
 
 
 def caption(pipeline: Pipeline, sharding: Any) -> str:
+    split = "" if sharding is None else f", split as {sharding.spec}"
+    return f"Dataset: {summary(pipeline)}{split}"
+
+
+def summary(pipeline: Pipeline) -> str:
     arrays = {id(x): x for x in jax.tree.leaves(pipeline) if hasattr(x, "dtype")}.values()
     held = _amount(Spec.of(list(arrays)).nbytes)
-    placed = [x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
+    placed = [x for x in arrays if isinstance(x, jax.Array) and is_concrete(x)]
     devices = {device for array in placed for device in array.sharding.device_set}
     where = str(*devices) if len(devices) == 1 else f"each of {len(devices)} devices"
-    text = (
-        f"{_length(pipeline.outline, isinstance(pipeline, Stream))} x {_element(pipeline.outline)}"
-    )
-    text += f", holding {held} on {where}" * bool(devices)
-    return f"Dataset: {text}" + ("" if sharding is None else f", split as {sharding.spec}")
+    length = _length(pipeline.outline, isinstance(pipeline, Stream))
+    holding = f", holding {held} on {where}" * bool(devices)
+    return f"{length} x {_element(pipeline.outline, 400)}{holding}"
 
 
 def stages(recipe: Recipe) -> Rows:
-    if (hidden := len(recipe) - _MAX_ROWS) <= 0:
-        return [_row(stage) for stage in recipe]
-    first, last = recipe[: _MAX_ROWS // 2], recipe[-_MAX_ROWS // 2 :]
-    return [*map(_row, first), (f"... {hidden:,} more", "", "", "", ""), *map(_row, last)]
+    entries = list(zip(_branches(recipe), recipe, strict=True))
+    if (hidden := len(entries) - _MAX_ROWS) <= 0:
+        return list(starmap(_row, entries))
+    first, last = entries[: _MAX_ROWS // 2], entries[-_MAX_ROWS // 2 :]
+    return [*starmap(_row, first), (f"... {hidden:,} more", "", "", "", ""), *starmap(_row, last)]
 
 
-def _row(stage: Stage) -> tuple[str, ...]:
+def _branches(recipe: Recipe) -> list[str]:
+    """Which input of a zip, concatenate or mix each stage is in, as in `[1] [0] `."""
+    marks, starts = [""] * len(recipe), list[int]()
+    for place, stage in enumerate(recipe):
+        if stage.verb in _SOURCES:
+            starts.append(place)
+        elif count := dict(stage.settings).get("inputs"):
+            for number, (start, stop) in enumerate(pairwise([*starts[-count:], place])):
+                marks[start:stop] = [f"[{number}] {mark}" for mark in marks[start:stop]]
+            del starts[len(starts) - count + 1 :]
+    return marks
+
+
+def _row(branch: str, stage: Stage) -> tuple[str, ...]:
     outline, is_stream = stage.made
-    settings = [f"{k}={x!r}" for k, x in stage.settings if k not in _NOT_SHOWN and x is not None]
+    verb = stage.called or _CALLED.get(stage.verb, stage.verb)
+    hidden = _NOT_SHOWN | {"length"} if stage.verb == "source" else _NOT_SHOWN
+    settings = [
+        f"{name}={value!r}"
+        for name, value in stage.settings
+        if name not in hidden and value is not None and (name, value) not in _DEFAULTS
+    ]
     if stage.function is not None:
         function = stage.function.function
         settings.insert(0, getattr(function, "__name__", type(function).__name__))
@@ -53,9 +81,9 @@ def _row(stage: Stage) -> tuple[str, ...]:
     if stage.verb == "source":
         size = f"{_amount(outline.spec.nbytes * outline.size)} in all"
     return (
-        shortened(f"{stage.verb}({', '.join(settings)})", 70),
+        shortened(f"{branch}{verb}({', '.join(settings)})", 70),
         _length(outline, is_stream),
-        _element(outline),
+        _element(outline, 72),
         "" if History.UNDECODED in outline.history else size,
         ("stream" if is_stream else "indexed") + ", host" * (History.ON_HOST in outline.history),
     )
@@ -65,9 +93,14 @@ def _length(outline: Outline, is_stream: bool) -> str:
     return "endless" if outline.endless else "unknown" if is_stream else f"{outline.size:,}"
 
 
-def _element(outline: Outline) -> str:
-    undecoded = History.UNDECODED in outline.history
-    return "Python object" if undecoded else shortened(str(outline.spec), 120)
+def _element(outline: Outline, width: int) -> str:
+    if History.UNDECODED in outline.history:
+        return "Python object"
+    text, tree, leaves = str(outline.spec), outline.spec.tree(), outline.spec.leaves
+    is_uniform = isinstance(tree, dict) and len(tree) == len(leaves) and len(set(leaves)) == 1
+    if len(text) > width and is_uniform:  # such as the columns of a table
+        return shortened(f"{Spec.of(jax.tree.leaves(tree)[0])} in {list(tree)}", width)
+    return shortened(text, width)
 
 
 def _amount(nbytes: int) -> str:

@@ -11,8 +11,8 @@ import re
 from typing import Any, NamedTuple
 
 from jaxflow.data._recipe import Recipe, stage
-from jaxflow.data._spec import Spec
-from jaxflow.data.indexed.base import Outline
+from jaxflow.data.core.outline import Outline
+from jaxflow.data.core.spec import Spec
 from jaxflow.errors import HandleError
 
 VERSION = 1

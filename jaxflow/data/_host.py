@@ -1,18 +1,19 @@
 """Datasets whose rows stay on the host until they are needed."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxflow.data._arrays import is_numeric
 from jaxflow.data._dataset import Dataset, assembled
 from jaxflow.data._recipe import source_stage, stage
-from jaxflow.data._spec import Spec, require_same
+from jaxflow.data.core.arrays import is_numeric
+from jaxflow.data.core.outline import History, Outline
+from jaxflow.data.core.spec import Spec, require_same
 from jaxflow.data.host import iterables, operators, readers
 from jaxflow.data.host.paths import files
-from jaxflow.data.indexed.base import History, Outline
 
 
 def from_npy(paths: Any) -> Dataset:
@@ -44,7 +45,8 @@ def from_npy(paths: Any) -> Dataset:
     ]
     require_same("from_npy", "file", specs)
     size = sum(len(file.rows) for file in opened)
-    return _source(Outline(size, specs[0], history=History.ON_HOST), readers.Files(opened))
+    outline = Outline(size, specs[0], history=History.ON_HOST)
+    return _source("from_npy", outline, readers.Files(opened))
 
 
 def from_source(source: Any) -> Dataset:
@@ -72,11 +74,11 @@ def from_source(source: Any) -> Dataset:
     operators.require_an_element("from_source", len(source))
     reader = readers.Objects(source)
     spec, history = operators.described(reader.items([0])[0])
-    return _source(Outline(len(source), spec, history=history), reader)
+    return _source("from_source", Outline(len(source), spec, history=history), reader)
 
 
-def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Any) -> Dataset:
-    """A stream of what a generator function or a tf.data pipeline yields.
+def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) -> Dataset:
+    """A stream of what a generator function, a tf.data pipeline or another iterable yields.
 
     It resumes by starting again and passing over what was consumed, so each start must yield the
     same elements.
@@ -85,16 +87,25 @@ def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Any) -> Dataset:
     >>> [batch.tolist() for batch in ds.batch(2, drop_remainder=True)]
     [[0, 1], [4, 9]]
     """
-    make = getattr(make_iterator, "as_numpy_iterator", make_iterator)
-    if isinstance(make, Iterator) or not callable(make):
+    make: Any = getattr(make_iterator, "as_numpy_iterator", make_iterator)
+    if isinstance(make, Iterator):
         raise TypeError(
             f"from_iterable: got {type(make).__name__}, which cannot be started again. Pass a "
             "function that returns a new iterator: the generator function, without calling it."
         )
+    if not callable(make):
+        # These are iterable too, but over characters or names rather than rows.
+        mistaken = isinstance(make, str | bytes | Mapping) or hasattr(make, "columns")
+        if mistaken or not isinstance(make, Iterable):
+            raise TypeError(
+                f"from_iterable: got {type(make).__name__}. Pass a generator function, or an "
+                "iterable of rows; for a dict of splits, one split. See also from_table."
+            )
+        make = functools.partial(iter, make)
     stream = iterables.from_iterable(make)
     return assembled(stream, (stage("iterable", spec=stream.outline.spec),))
 
 
-def _source(outline: Outline, reader: readers.Reader) -> Dataset:
+def _source(verb: str, outline: Outline, reader: readers.Reader) -> Dataset:
     source = operators.HostRows(outline, reader)
-    return assembled(source, (source_stage(source),))
+    return assembled(source, (source_stage(verb, source),))

@@ -7,17 +7,21 @@ import jax
 
 from jaxflow._tracing import is_tracing
 from jaxflow.data import _handles
-from jaxflow.data._placing import replicate
 from jaxflow.data._recipe import Recipe
-from jaxflow.data._spec import Element
+from jaxflow.data.core import wide
+from jaxflow.data.core.iterator import Iterator
+from jaxflow.data.core.outline import History
+from jaxflow.data.core.placing import replicate
+from jaxflow.data.core.spec import Element
 from jaxflow.data.host import loading
 from jaxflow.data.host.iterator import HostIterator
-from jaxflow.data.indexed import distribute, loop, wide
+from jaxflow.data.indexed import distribute, loop
 from jaxflow.data.indexed import reading as indexed
-from jaxflow.data.indexed.base import History, Operator
-from jaxflow.data.indexed.iterator import Iterator
-from jaxflow.data.streams import devices, stored
+from jaxflow.data.indexed.base import Operator
+from jaxflow.data.indexed.iterator import IndexedIterator
+from jaxflow.data.streams import distribute as stream_distribute
 from jaxflow.data.streams import reading as streams
+from jaxflow.data.streams import stored
 from jaxflow.data.streams.base import Stream, number
 from jaxflow.data.streams.iterator import StreamIterator
 
@@ -29,7 +33,7 @@ AnyState = Any
 
 def distributed(pipeline: Pipeline, sharding: jax.NamedSharding) -> Pipeline:
     if isinstance(pipeline, Stream):
-        return devices.Distribute(pipeline.outline, pipeline.past, pipeline, sharding)
+        return stream_distribute.Distribute(pipeline.outline, pipeline.past, pipeline, sharding)
     return distribute.Distribute(pipeline.outline, pipeline, sharding)
 
 
@@ -87,7 +91,7 @@ def is_done(pipeline: Pipeline, state: AnyState) -> jax.Array:
 def iterator(dataset: Any, pipeline: Pipeline, state: AnyState) -> Iterator:
     if isinstance(pipeline, Stream):
         return StreamIterator(dataset, pipeline, state)
-    return (HostIterator if is_on_host(pipeline) else Iterator)(dataset, pipeline, state)
+    return (HostIterator if is_on_host(pipeline) else IndexedIterator)(dataset, pipeline, state)
 
 
 def fold_elements(

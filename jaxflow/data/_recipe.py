@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._function import Pinned
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data.indexed import tables, wide
+from jaxflow.data.core import wide
+from jaxflow.data.core.function import Pinned
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.indexed import tables
 from jaxflow.data.indexed.base import Operator
 
 
@@ -28,6 +29,8 @@ class Stage:
     vocabulary: tuple[tuple[str, tuple[Any, ...]], ...] = static(default=())
     made: Any = static(default=None)
     """For display: the result's outline, and whether it is a stream."""
+    called: str | None = static(default=None)
+    """For display: what the user called, where handles store another verb."""
 
     def fields(self) -> dict[str, Any]:
         """Every setting as a concrete value, in the order that handles store them."""
@@ -51,14 +54,14 @@ def stage(verb: str, function: AnyFunction | None = None, /, **settings: Any) ->
     return Stage(verb, fixed, words, None if function is None else Pinned(function))
 
 
-def source_stage(source: Operator, vocabulary: Mapping[str, Any] | None = None) -> Stage:
+def source_stage(verb: str, source: Operator, vocabulary: Mapping[str, Any] | None = None) -> Stage:
     lengths, digest = source.segments().lengths, None
     if len(lengths) > 1:  # Digested once, here, so that handles take constant time.
         first_bytes = hashlib.sha256(lengths.astype(">i8").tobytes()).digest()[:8]
         digest = tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
     spec = source.outline.spec
     own = stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
-    return dataclasses.replace(own, vocabulary=tuple((vocabulary or {}).items()))
+    return dataclasses.replace(own, vocabulary=tuple((vocabulary or {}).items()), called=verb)
 
 
 def vocabulary_of(verb: str, recipe: Recipe) -> dict[str, tuple[Any, ...]]:

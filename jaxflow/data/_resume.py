@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from jaxflow.data import _handles, _reading
 from jaxflow.data._constructors import listed
 from jaxflow.data._dataset import Dataset, operator_of
-from jaxflow.data._spec import Element, spec_mismatch
-from jaxflow.data.indexed.iterator import Iterator
+from jaxflow.data.core.iterator import Iterator
+from jaxflow.data.core.spec import Element, spec_mismatch
 from jaxflow.errors import HandleError
 
 

@@ -3,17 +3,18 @@
 import contextlib
 import glob
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxflow.data._dataset import Dataset, assembled
 from jaxflow.data._recipe import source_stage
 from jaxflow.data.host.paths import Paths, files
-from jaxflow.data.host.tables import layout, series, sql
+from jaxflow.data.host.tables import frames, layout, series, sql
 from jaxflow.data.host.tables.columns import Options
 from jaxflow.data.indexed import sources
 
 Names = str | Sequence[str]
+Categorical = Names | Mapping[str, Sequence[Any]]
 
 
 def from_csv(
@@ -23,7 +24,7 @@ def from_csv(
     time: str | None = None,
     group: str | None = None,
     max_gap: Any = None,
-    categorical: Names = (),
+    categorical: Categorical = (),
     date_format: str | None = None,
     missing: Names = (),
     decimal: str = ".",
@@ -71,7 +72,7 @@ def from_parquet(
     time: str | None = None,
     group: str | None = None,
     max_gap: Any = None,
-    categorical: Names = (),
+    categorical: Categorical = (),
     date_format: str | None = None,
 ) -> Dataset:
     """The rows of Parquet files (a path, a list or a glob), with the options of `from_table`."""
@@ -94,14 +95,14 @@ def from_table(
     time: str | None = None,
     group: str | None = None,
     max_gap: Any = None,
-    categorical: Names = (),
+    categorical: Categorical = (),
     date_format: str | None = None,
 ) -> Dataset:
     """The rows of a pandas, Polars or Arrow table, as dicts of its numeric and boolean columns.
 
     `columns` chooses some. `time` orders the rows by a column, `group` makes a segment for each
     value of one, and `max_gap` cuts segments where time jumps by more. `categorical` columns become
-    int32 codes into `ds.vocabulary`.
+    int32 codes into `ds.vocabulary`; pass another dataset's vocabulary to get the same codes.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"shop": ["b", "a", "b"], "sold": [1.0, 2.0, 3.0]})
@@ -114,20 +115,32 @@ def from_table(
             f"from_table: got {type(frame).__name__}. Pass a pandas, Polars or Arrow table; "
             "from_arrays takes a dict of arrays."
         )
-    if hasattr(frame, "reset_index"):  # A named index is a column like any other.
-        frame = frame.to_frame() if frame.ndim == 1 else frame
-        named = [name for name in frame.index.names if name is not None and name not in frame]
-        frame = frame.reset_index(named) if named else frame
+    is_pandas = hasattr(frame, "reset_index")
+    frame = frames.with_index(frame, time) if is_pandas else frame
 
     def tables(connection: Any) -> list[sql.Table]:
+        if is_pandas and columns is None:
+            frames.require_unmixed(frame, [time, group, *_names(categorical)])
         connection.register("frame", frame)
         return [sql.typed(connection, "The table", "frame")]
 
     return _dataset("from_table", tables, (columns, time, group, max_gap, categorical, date_format))
 
 
-def _names(names: Names) -> list[str]:
+def _names(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(map(str, names))
+
+
+def _vocabularies(categorical: Categorical) -> Mapping[str, Sequence[Any] | None]:
+    if not isinstance(categorical, Mapping):
+        return dict.fromkeys(_names(categorical))
+    for name, values in categorical.items():
+        if not isinstance(values, list | tuple) or len(set(values)) < len(values):
+            raise ValueError(
+                f"the vocabulary of {name!r} is {values!r:.100}. Pass a list of distinct values, "
+                "in the order of their codes."
+            )
+    return categorical
 
 
 def _dataset(
@@ -144,14 +157,14 @@ def _dataset(
             by_file = group == "filename" and all(x.name != group for x in opened[0].columns)
             chosen = None if columns is None else _names(columns)
             group = None if by_file else group
-            options = Options(chosen, time, group, _names(categorical), date_format, **own)
+            options = Options(chosen, time, group, _vocabularies(categorical), date_format, **own)
             result = series.arranged(opened, options, max_gap, by_file)
         except duckdb.Error as error:
             raise _unreadable(verb, str(error)) from None
         except ValueError as error:
             raise ValueError(f"{verb}: {error}") from None
     source = sources.arrays(verb, [result.columns], result.lengths)
-    return assembled(source, (source_stage(source, result.vocabulary),))
+    return assembled(source, (source_stage(verb, source, result.vocabulary),))
 
 
 def _unreadable(verb: str, message: str) -> ValueError:

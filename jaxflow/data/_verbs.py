@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxflow.data._reading import Pipeline
+from jaxflow.data._reading import Pipeline, is_on_host
+from jaxflow.data.core.outline import require_decoded
 from jaxflow.data.host import iterables, operators
+from jaxflow.data.host.in_order import HostInOrder
 from jaxflow.data.indexed import batch as indexed_batch
 from jaxflow.data.indexed import combine, maps, order, slicing
 from jaxflow.data.indexed import windows as indexed_windows
@@ -15,7 +17,7 @@ from jaxflow.data.streams import grouping, packing, selecting
 from jaxflow.data.streams import maps as stream_maps
 from jaxflow.data.streams import order as stream_order
 from jaxflow.data.streams.base import Stream
-from jaxflow.data.streams.sources import as_stream
+from jaxflow.data.streams.sources import InOrder, in_order
 
 S = TypeVar("S", bound=Stream)
 
@@ -35,6 +37,12 @@ def indexed_only(verb: str, pipeline: Pipeline) -> Operator:
             f"known only by reading it in order. {_REMEDIES[verb]}"
         )
     return pipeline
+
+
+def as_stream(pipeline: Pipeline) -> Stream:
+    if isinstance(pipeline, Stream):
+        return pipeline
+    return in_order(pipeline, HostInOrder if is_on_host(pipeline) else InOrder)
 
 
 def _either(if_indexed: Callable[..., Operator], if_stream: Callable[..., Stream]) -> Any:
@@ -73,4 +81,5 @@ def buffered_shuffle(upstream: Pipeline, key: jax.Array, buffer_size: int) -> St
             f"shuffle: buffer_size is {buffer_size}, but this dataset is indexed, and is shuffled "
             "whole with no buffer. Leave buffer_size out."
         )
+    require_decoded("shuffle", upstream.outline)  # Its buffer is on the device.
     return stream_order.shuffle(as_stream(upstream), key, buffer_size)

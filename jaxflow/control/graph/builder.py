@@ -8,8 +8,8 @@ import jax
 from jaxflow.control.graph.drawing import draw
 from jaxflow.control.graph.lowered import Lowered, feeder
 from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed
-from jaxflow.data._arguments import flag
-from jaxflow.data._arrays import narrowed
+from jaxflow.data.core.arguments import flag
+from jaxflow.data.core.arrays import narrowed
 from jaxflow.errors import GraphError
 
 

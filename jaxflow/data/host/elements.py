@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._arrays import aligned_empty, copy_checked, is_numeric
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data.core.arrays import aligned_empty, copy_checked, is_numeric
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.errors import ReadError
 
 _KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._function import Pinned
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Spec
+from jaxflow.data.core import wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.function import Pinned
+from jaxflow.data.core.outline import History, Outline, require_decoded
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Spec
 from jaxflow.data.host import elements, operators, readers, workers
-from jaxflow.data.indexed import wide
-from jaxflow.data.indexed.base import History, Outline, require_decoded
-from jaxflow.data.streams.base import Chained, Fault, Past, Pulled, Stream, following, remembered
+from jaxflow.data.streams.base import Past, Pulled, Stateful, Stream, following
+from jaxflow.data.streams.faults import Fault, remembered
 from jaxflow.errors import ReadError
 
 _KEPT_BYTES = 64 * 2**20
@@ -182,7 +183,7 @@ class FromIterable(Stream):
 
 
 @pytree
-class HostMap(Chained):
+class HostMap(Stateful):
     """The state is the position, and then the input's."""
 
     function: Pinned = static()

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from jaxflow._elementwise import row
-from jaxflow.data._spec import Element
+from jaxflow.data.core.spec import Element
 from jaxflow.data.host.loading import Loader, element_of
 from jaxflow.data.indexed.base import Operator, Plan
-from jaxflow.data.indexed.iterator import Iterator
+from jaxflow.data.indexed.iterator import IndexedIterator
 from jaxflow.data.indexed.reading import State
 
 
-class HostIterator(Iterator):
+class HostIterator(IndexedIterator):
     def __init__(self, dataset: Any, operator: Operator, state: State) -> None:
         super().__init__(dataset, operator, state)
         self._loader: Loader | None = None

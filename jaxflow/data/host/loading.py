@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxflow._elementwise import row
 from jaxflow._loop import loop
-from jaxflow.data._placing import part_on, replicate
-from jaxflow.data._spec import Element
-from jaxflow.data.host.operators import Computed, Loaded, OnHost
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import MAX_BLOCK
+from jaxflow.data.core.placing import part_on, replicate
+from jaxflow.data.core.spec import Element
+from jaxflow.data.host.operators import Computed, Loaded, owners_in
 from jaxflow.data.host.workers import Task
-from jaxflow.data.indexed import blocks, wide
-from jaxflow.data.indexed.base import Lookup, Operator, Plan, inputs_of, is_lookup, only_where
-from jaxflow.data.indexed.iterator import BLOCK_BYTES, MAX_BLOCK
+from jaxflow.data.indexed import blocks
+from jaxflow.data.indexed.base import Lookup, Operator, Plan, is_lookup, only_where
 from jaxflow.errors import ReadError
 
 Carry = TypeVar("Carry")
@@ -38,7 +39,7 @@ class Block(NamedTuple):
 def _plan(operator: Operator, position: jax.Array, count: jax.Array, room: int) -> Plan:
     plans = blocks.plan_from(operator, position, room)
     plans = only_where(jnp.arange(room, dtype=jnp.int32) < count, plans)
-    owners = _owners(operator)
+    owners = owners_in(operator)
 
     def prepared(lookup: Any) -> Any:
         """What a host_map needs from memory is computed now, so that it never waits its turn."""
@@ -52,16 +53,6 @@ def _plan(operator: Operator, position: jax.Array, count: jax.Array, room: int) 
 def _planned(operator: Operator, start: int, count: int, room: int) -> Plan:
     position, wanted = replicate((wide.words_of(start), np.int32(count)), operator.sharding)
     return _plan(operator, position, wanted, room)
-
-
-def _owners(operator: Operator) -> dict[Any, OnHost]:
-    found: dict[Any, OnHost] = {}
-    pending = [operator]
-    while pending:
-        if isinstance(each := pending.pop(), OnHost):
-            found[each.identity] = each
-        pending += inputs_of(each)
-    return found
 
 
 def _loaded(plans: Plan, owners: dict[Any, Any]) -> Plan:
@@ -99,8 +90,8 @@ def _loaded(plans: Plan, owners: dict[Any, Any]) -> Plan:
 class Loader:
     """Hands out blocks, and reads the one after in the background."""
 
-    def __init__(self, operator: Operator) -> None:
-        self._operator = operator
+    def __init__(self, operator: Operator, end: int | None = None) -> None:
+        self._operator, self._end = operator, operator.size if end is None else end
         self.room = _room.eval_shape(operator).shape[0]
         self._length = 1
         self._coming: tuple[int, Task[tuple[Block, float]]] | None = None
@@ -110,15 +101,15 @@ class Loader:
         coming, self._coming = self._coming, None
         task = coming[1] if coming and coming[0] == start else self._begin(start)
         block, seconds = task.result()
-        affordable = int(_BLOCK_SECONDS * (block.stop - start) / max(seconds, 1e-6))
-        wanted = affordable if jax.process_count() == 1 else _SHARED_BLOCK
+        in_time = int(_BLOCK_SECONDS * (block.stop - start) / max(seconds, 1e-6))
+        wanted = in_time if jax.process_count() == 1 else _SHARED_BLOCK
         self._length = min(max(wanted, 1), self.room)
-        if block.stop < self._operator.size:
+        if block.stop < self._end:
             self._coming = block.stop, self._begin(block.stop)
         return block
 
     def _begin(self, start: int) -> Task[tuple[Block, float]]:
-        count = min(self._length, self._operator.size - start)
+        count = min(self._length, self._end - start)
         # Planned from this thread, or it would queue on the device behind the coming steps.
         plans = _planned(self._operator, start, count, self.room)
         return Task(functools.partial(_load_some, self._operator, plans, start, count, self.room))
@@ -131,7 +122,7 @@ def _load_some(
     began = time.perf_counter()
     while True:
         try:
-            block = Block(_loaded(plans, _owners(operator)), start, start + count)
+            block = Block(_loaded(plans, owners_in(operator)), start, start + count)
             return block, time.perf_counter() - began
         except ReadError as error:
             if count == 1 or jax.process_count() > 1:
@@ -146,8 +137,7 @@ def _load_some(
 @jax.jit
 def _room(operator: Operator) -> jax.Array:
     """Its length is the most elements in a block. It is jitted so that this is worked out once."""
-    each = max(blocks.cost(operator).nbytes, blocks.plan_bytes(operator))
-    return jnp.zeros(blocks.affordable(BLOCK_BYTES, each, min(operator.size, MAX_BLOCK)))
+    return jnp.zeros(blocks.room(operator, MAX_BLOCK))
 
 
 @jax.jit
@@ -156,7 +146,7 @@ def element_of(operator: Operator, plans: Plan, number: jax.Array) -> Element:
 
 
 def element_at(operator: Operator, position: int) -> Element:
-    plans = _loaded(_planned(operator, position, 1, 1), _owners(operator))
+    plans = _loaded(_planned(operator, position, 1, 1), owners_in(operator))
     return element_of(operator, plans, np.int32(0))
 
 

@@ -14,24 +14,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._function import Pinned
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data.core import wide
+from jaxflow.data.core.function import Pinned
+from jaxflow.data.core.outline import History, Outline, derive, require_decoded
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.wide import u64
 from jaxflow.data.host import elements, readers
-from jaxflow.data.indexed import blocks, wide
+from jaxflow.data.indexed import blocks
 from jaxflow.data.indexed.base import (
-    History,
     Lookup,
     Operator,
-    Outline,
     Plan,
     Request,
     Unary,
-    derive,
-    require_decoded,
+    inputs_of,
+    only_reorders,
 )
 from jaxflow.data.indexed.segments import Segments
-from jaxflow.data.indexed.wide import u64
 
 UNDECODED = Spec.of(np.zeros(0, np.uint8))
 """Stands in for the spec of records that are not yet numbers."""
@@ -88,16 +88,29 @@ class OnHost(abc.ABC):
         self.outline.spec.require_representable()
         if isinstance(plan, Loaded):
             return plan.rows
-        shapes = self.outline.spec.tree(*plan.needed.shape, *[plan.run] * (plan.run is not None))
         fetch = functools.partial(self.without_arrays().fetch, plan.run)
         inputs = jax.lax.stop_gradient(self.from_device(plan))
         return jax.pure_callback(
-            fetch, shapes, plan.index, plan.needed, inputs, vmap_method="broadcast_all"
+            fetch, self.shapes(plan), plan.index, plan.needed, inputs, vmap_method="broadcast_all"
         )
+
+    def shapes(self, lookup: Lookup) -> Element:
+        run = () if lookup.run is None else (lookup.run,)
+        return self.outline.spec.tree(*lookup.needed.shape, *run)
 
     def without_arrays(self) -> "OnHost":
         """A callback must not keep traced arrays."""
         return self
+
+
+def owners_in(operator: Operator) -> dict[Any, OnHost]:
+    found: dict[Any, OnHost] = {}
+    pending = [operator]
+    while pending:
+        if isinstance(each := pending.pop(), OnHost):
+            found[each.identity] = each
+        pending += inputs_of(each)
+    return found
 
 
 @pytree
@@ -196,7 +209,7 @@ def host_map(upstream: Operator, f: AnyFunction, threads: int, first: AnyFunctio
     require_an_element("host_map", upstream.size)
     chain: list[Unary] = []
     source = upstream
-    while isinstance(source, Unary) and type(source).assemble is Unary.assemble:
+    while only_reorders(source):
         chain.append(source)
         source = source.upstream
     if not isinstance(source, HostRows):

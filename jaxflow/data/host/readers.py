@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._arrays import copy_checked
-from jaxflow.data._spec import Spec
+from jaxflow.data.core.arrays import copy_checked
+from jaxflow.data.core.spec import Spec
 from jaxflow.data.host import elements, workers
 
 Array = np.ndarray[Any, Any]
@@ -49,9 +49,12 @@ class File:
                 source if isinstance(source, np.ndarray) else np.lib.format.open_memmap(source, "r")
             )
         except (ValueError, EOFError) as error:
+            remedy = "For a raw file, pass np.memmap(path, dtype, mode='r')."
+            if isinstance(source, Path) and source.suffix.lower() == ".npz":
+                remedy = "An archive cannot be mapped: pass dict(np.load(path)) to from_arrays."
             raise ValueError(
-                f"from_npy: {source} is cut short, or is no .npy file of numbers ({error}). For a "
-                "raw file, pass np.memmap(path, dtype, mode='r')."
+                f"from_npy: {source} is cut short, or is no .npy file of numbers ({error}). "
+                + remedy
             ) from error
         if np.ma.is_masked(rows):
             raise ValueError("from_npy: the array's mask would be lost. Pass array.filled(value).")
@@ -148,7 +151,7 @@ class Objects(ItemReader):
             if len(indices) > 1 and callable(many := getattr(self.source, "__getitems__", None)):
                 try:
                     with workers.users_code():
-                        items = list(many(indices))
+                        items = list(map(elements.own_copy, many(indices)))
                     if len(items) == len(indices):
                         return items
                 except Exception:  # Reading one at a time will show where.
@@ -157,7 +160,7 @@ class Objects(ItemReader):
 
     def _item(self, index: int) -> Any:
         try:
-            return self.source[index]
+            return elements.own_copy(self.source[index])  # It may fill the same buffer again.
         except Exception as error:
             raise elements.failure(self.origin, index, error) from error
 
@@ -178,8 +181,8 @@ def decoded(
 ) -> list[Any]:
     def call(pair: tuple[int, Any]) -> Any:
         try:
-            # The item may be read again, and `function` may change it in place.
-            return function(elements.own_copy(pair[1]))
+            # `function` may change an item that is read again, or fill the same buffer again.
+            return elements.own_copy(function(elements.own_copy(pair[1])))
         except Exception as error:
             raise elements.failure("host_map", pair[0], error) from error
 

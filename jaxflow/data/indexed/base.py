@@ -8,115 +8,18 @@ of leading axes at once, so a batch, or a thousand batches, costs one call of ea
 
 import abc
 import dataclasses
-import enum
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data.core.outline import Node
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.wide import u64
 from jaxflow.data.indexed.segments import BoundariesLost, BoundariesUnknown, Segments
-from jaxflow.data.indexed.wide import u64
-
-MAX_DEPTH = 200
-MAX_OPERATORS = 4096
 
 Plan = Any
-
-
-class History(enum.Flag):
-    """What happened upstream that makes some later verb ambiguous or leaky."""
-
-    NONE = 0
-    SHUFFLED = enum.auto()
-    REPEATED = enum.auto()
-    OVERLAPS = enum.auto()  # windows share rows
-    LENDS = enum.auto()  # some rows are look-back from another part
-    VARIES = enum.auto()  # another epoch gives other elements, or another order
-    RESHUFFLES = enum.auto()  # ... because of a shuffle that no endless repeat has absorbed
-    CUTS_SHUFFLE = enum.auto()  # take or skip chose from such a shuffle
-    ON_HOST = enum.auto()  # some rows are read or computed by Python
-    UNDECODED = enum.auto()  # the elements are not arrays yet
-
-
-class Outline(NamedTuple):
-    """All that is known of an operator's output without reading it.
-
-    Endless data has a `size` too: how far its positions can be counted exactly. Treating that as
-    a length lets every operator derive it, and none can wrap around.
-    """
-
-    size: int
-    spec: Spec
-    endless: bool = False
-    history: History = History.NONE
-    depth: int = 1
-    operators: int = 1
-
-
-class Outlined(Protocol):
-    """An indexed operator, or a stream."""
-
-    @property
-    def outline(self) -> Outline: ...
-
-
-def derive(
-    verb: str,
-    inputs: Sequence[Outlined],
-    *,
-    size: int | None = None,
-    spec: Spec | None = None,
-    endless: bool | None = None,
-    gains: History = History.NONE,
-    loses: History = History.NONE,
-) -> Outline:
-    """The outline of an operator over `inputs`; what is not given is as in the first."""
-    first = inputs[0].outline
-    for each in inputs if spec is not None or len(inputs) > 1 else ():
-        require_decoded(verb, each.outline)
-    size = first.size if size is None else size
-    endless = first.endless if endless is None else endless
-    if size > MAX_COUNT and not endless:
-        raise ValueError(
-            f"{verb}: the result would have {size:,} elements, and the limit is 2**63-1. "
-            "For data that never runs out, use repeat() with no count."
-        )
-    if endless and size <= 0:
-        raise ValueError(
-            f"{verb}: this reaches past element {first.size:,}, which is as far as this endless "
-            f"dataset can count. {ENDLESS_REMEDY}"
-        )
-    depth = 1 + max(x.outline.depth for x in inputs)
-    operators = 1 + sum(x.outline.operators for x in inputs)
-    if depth > MAX_DEPTH or operators > MAX_OPERATORS:
-        raise ValueError(
-            f"{verb}: the pipeline would have {operators} operators, {depth} deep; the limits are "
-            f"{MAX_OPERATORS} and {MAX_DEPTH}. Merge maps into one function, and give many series "
-            "to from_segments in one list."
-        )
-    history = gains
-    for operator in inputs:
-        history |= operator.outline.history & ~loses
-    spec = first.spec if spec is None else spec
-    return Outline(min(size, MAX_COUNT), spec, endless, history, depth, operators)
-
-
-def require_decoded(verb: str, outline: Outline) -> None:
-    if History.UNDECODED in outline.history:
-        raise TypeError(
-            f"{verb}: the source's elements hold text, bytes or other objects that are not arrays. "
-            "Turn them into numbers with host_map first."
-        )
-
-
-ENDLESS_REMEDY = (
-    "Positions stop at 2**63-1, and the int32 counter of enumerate at 2**31: "
-    "enumerate later in the pipeline, or turn on jax_enable_x64."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,18 +82,7 @@ def only_where(wanted: jax.Array, plan: Plan) -> Plan:
 
 
 @pytree
-class Operator(abc.ABC):
-    outline: Outline = static()
-
-    @property
-    def size(self) -> int:
-        return self.outline.size
-
-    @property
-    def sharding(self) -> jax.NamedSharding | None:
-        """How elements are laid out over a mesh, if they are."""
-        return None
-
+class Operator(Node, abc.ABC):
     @abc.abstractmethod
     def locate(self, request: Request) -> Plan:
         """Plans a fetch. Runs under `wide.arithmetic`, and never on an empty operator."""
@@ -224,6 +116,11 @@ class Unary(Operator):
         if not self.upstream.segments().is_plain:
             raise lost_by(verb)
         return Segments.of([self.size])
+
+
+def only_reorders(operator: Operator) -> TypeGuard[Unary]:
+    """Whether it is index arithmetic alone, and hands on its input's elements as they are."""
+    return isinstance(operator, Unary) and type(operator).assemble is Unary.assemble
 
 
 def inputs_of(operator: Operator) -> list[Operator]:

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data._masked import pad
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, derive
+from jaxflow.data.core.masked import pad
+from jaxflow.data.core.outline import derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary
 from jaxflow.data.indexed.segments import Segments
-from jaxflow.data.indexed.wide import u64
 
 
 @pytree

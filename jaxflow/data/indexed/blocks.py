@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed import wide
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import BLOCK_BYTES, affordable
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.wide import u64
 from jaxflow.data.indexed.base import Operator, Plan, Request
-from jaxflow.data.indexed.wide import u64
 
 _WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
@@ -48,16 +49,16 @@ def plan_bytes(operator: Operator) -> int:
 
 
 class Cost(NamedTuple):
-    """What assembling one element takes."""
+    """What fetching one element takes."""
 
     operations: int
-    nbytes: int  # the element itself, or the largest array on the way to it
+    nbytes: int  # the element itself, its plan, or the largest array on the way to it
 
 
 def cost(operator: Operator) -> Cost:
     plan = jax.eval_shape(plan_from, operator, _WORDS)
     pending = [jax.make_jaxpr(lambda x, plan: x.assemble(plan, 0))(operator, plan).jaxpr]
-    operations, nbytes = 0, operator.outline.spec.nbytes
+    operations, nbytes = 0, max(operator.outline.spec.nbytes, Spec.of(plan).nbytes)
     while pending:
         for equation in pending.pop().eqns:
             operations += 1
@@ -70,5 +71,6 @@ def _nbytes(aval: Any) -> int:
     return math.prod(aval.shape) * int(aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
 
 
-def affordable(budget: int, each: int, at_most: int) -> int:
-    return max(min(budget // max(each, 1), at_most), 1)
+def room(operator: Operator, at_most: int) -> int:
+    """How many elements fit one block."""
+    return affordable(BLOCK_BYTES, cost(operator).nbytes, min(operator.size, at_most))

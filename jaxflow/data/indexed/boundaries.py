@@ -2,9 +2,10 @@
 
 import jax
 
-from jaxflow.data._pytree import pytree, static
+from jaxflow.data.core.outline import derive
+from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.indexed import tables
-from jaxflow.data.indexed.base import Operator, Unary, derive
+from jaxflow.data.indexed.base import Operator, Unary
 from jaxflow.data.indexed.segments import BoundariesLost, BoundariesUnknown, Segments
 
 

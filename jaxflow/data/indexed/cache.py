@@ -3,15 +3,16 @@
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data._arrays import require_row_count
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed import blocks, wide
-from jaxflow.data.indexed.base import History, Operator, derive
+from jaxflow.data.core import wide
+from jaxflow.data.core.arrays import require_row_count
+from jaxflow.data.core.outline import History, derive
+from jaxflow.data.core.spec import Element
+from jaxflow.data.indexed import blocks
+from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.boundaries import NoSegments, with_segments
 from jaxflow.data.indexed.segments import BoundariesLost
 from jaxflow.data.indexed.sources import Arrays
 
-_BLOCK_BYTES = 16 * 2**20
 _MAX_BLOCK = 2**16
 
 
@@ -40,9 +41,7 @@ def cache(upstream: Operator) -> Operator:
 
 @jax.jit
 def _compute_all(operator: Operator) -> Element:
-    size = operator.size
-    each = max(blocks.cost(operator).nbytes, blocks.plan_bytes(operator))
-    count = blocks.affordable(_BLOCK_BYTES, each, min(size, _MAX_BLOCK))
+    size, count = operator.size, blocks.room(operator, _MAX_BLOCK)
 
     def block(start: jax.Array) -> Element:
         return operator.assemble(blocks.plan_from(operator, wide.words_of(start), count), 1)

@@ -10,24 +10,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._elementwise import select
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec, require_same
-from jaxflow.data.indexed import segments, sources, wide
-from jaxflow.data.indexed.base import (
-    ENDLESS_REMEDY,
-    Operator,
-    Outline,
-    Outlined,
-    Plan,
-    Request,
-    derive,
-    lost_by,
-    only_where,
-)
+from jaxflow.data.core import wide
+from jaxflow.data.core.outline import ENDLESS_REMEDY, Node, Outline, derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec, require_same
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed import segments, sources
+from jaxflow.data.indexed.base import Operator, Plan, Request, lost_by, only_where
 from jaxflow.data.indexed.segments import Segments
-from jaxflow.data.indexed.wide import u64
 
-T = TypeVar("T", bound=Outlined)
+T = TypeVar("T", bound=Node)
 
 _MAX_DENOMINATOR = 2**31  # so that a product of two numbers below it fits 64 bits
 

@@ -10,13 +10,14 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxflow._tracing import is_tracing
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, path_name
-from jaxflow.data.indexed import wide
-from jaxflow.data.indexed.base import Operator, Outlined, Plan, Request, Unary
+from jaxflow.data.core import wide
+from jaxflow.data.core.outline import Node
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, only_reorders
 from jaxflow.data.indexed.batch import Batch
 from jaxflow.data.indexed.combine import Choice, Zip
-from jaxflow.data.indexed.wide import u64
 
 Axes = tuple[Any, ...]
 """The mesh axes that share out axis 0."""
@@ -59,7 +60,7 @@ def _own_part(operator: Operator, axes: Axes) -> Operator:
     if isinstance(operator, Zip | Choice):
         inputs = tuple(_own_part(each, axes) for each in operator.inputs)
         return dataclasses.replace(operator, inputs=inputs)
-    if isinstance(operator, Unary) and type(operator).assemble is Unary.assemble:
+    if only_reorders(operator):
         return dataclasses.replace(operator, upstream=_own_part(operator.upstream, axes))
     return Cut(operator.outline, operator, axes)
 
@@ -156,7 +157,7 @@ def checked_sharding(sharding: Any) -> NamedSharding:
     return sharding
 
 
-def require_divisible(operator: Outlined, sharding: NamedSharding) -> None:
+def require_divisible(operator: Node, sharding: NamedSharding) -> None:
     leaves = jax.tree.leaves_with_path(operator.outline.spec.tree())
     if not any(leaf.shape for _, leaf in leaves):
         raise ValueError(
@@ -169,7 +170,7 @@ def require_divisible(operator: Outlined, sharding: NamedSharding) -> None:
             if size % parts:
                 nearest = [n for n in (size // parts * parts, -(-size // parts) * parts) if n]
                 raise ValueError(
-                    f"distribute: axis {axis} of {path_name(path) or 'the element'} has size "
+                    f"distribute: axis {axis} of element{jax.tree_util.keystr(path)} has size "
                     f"{size}, which {parts} devices do not divide. Use a "
                     f"{'size' if axis else 'batch size'} of {' or '.join(map(str, nearest))}."
                 )

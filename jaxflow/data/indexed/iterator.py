@@ -1,49 +1,38 @@
 """Python iteration, with many elements fetched by each compiled call."""
 
 from collections import deque
-from typing import Any, Self
+from typing import Any
 
 import jax
 
 from jaxflow._elementwise import row
-from jaxflow._tracing import is_tracing
-from jaxflow.data._placing import replicate
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed import blocks, reading, wide
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import MAX_BLOCK, affordable
+from jaxflow.data.core.iterator import Iterator, refuse_in_trace
+from jaxflow.data.core.placing import replicate
+from jaxflow.data.core.spec import Element
+from jaxflow.data.indexed import blocks, reading
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.reading import State
 
-BLOCK_BYTES = 16 * 2**20
-# A block is unrolled, so that no element is copied out of a stack; these bound its compile time.
-_BLOCK_OPERATIONS = 128
-MAX_BLOCK = 32
+_BLOCK_OPERATIONS = 128  # A block is unrolled, and this bounds its compile time.
 
 
-class Iterator:
-    """A Python iterator over a dataset, from `iter(ds)` or `ds.iterate(state)`.
-
-    It reads up to two blocks ahead, each at most 16 MiB or one element, and starts no thread.
-    """
-
+class IndexedIterator(Iterator):
     def __init__(self, dataset: Any, operator: Operator, state: State) -> None:
-        refuse_in_trace()
-        self.dataset = dataset
-        """The `Dataset` being read."""
+        super().__init__(dataset)
         self._operator = operator
         self._start = self._consumed = reading.consumed("iterate", operator.outline, state)
         self._ready: deque[Element] = deque()
         self._block_size = 0
 
     @property
-    def state(self) -> Any:
-        """The position after the last element handed out, however far reading has run ahead."""
+    def state(self) -> State:
         return reading.state_at(self._operator, self._consumed)
 
-    def __copy__(self) -> "Iterator":
-        return type(self)(self.dataset, self._operator, self.state)
-
-    def __iter__(self) -> Self:
-        return self
+    @property
+    def _position(self) -> int:
+        return self._consumed
 
     def __next__(self) -> Element:
         refuse_in_trace()
@@ -75,17 +64,7 @@ class Iterator:
 
 @jax.jit
 def _fetch_block(operator: Operator, position: jax.Array) -> list[Element]:
-    cost = blocks.cost(operator)
-    count = blocks.affordable(_BLOCK_OPERATIONS, cost.operations, min(operator.size, MAX_BLOCK))
-    count = blocks.affordable(BLOCK_BYTES, max(cost.nbytes, blocks.plan_bytes(operator)), count)
+    at_most = affordable(_BLOCK_OPERATIONS, blocks.cost(operator).operations, MAX_BLOCK)
+    count = blocks.room(operator, at_most)
     plans = blocks.plan_from(operator, position, count)
     return [operator.assemble(row(plans, number), 0) for number in range(count)]
-
-
-def refuse_in_trace() -> None:
-    if is_tracing():
-        raise TypeError(
-            "A dataset cannot be iterated from Python inside jit, scan, vmap or grad: the body is "
-            "traced once, and would see the same batch forever. Carry a state and call "
-            "ds.next(state), or use jaxflow.control.fold."
-        )

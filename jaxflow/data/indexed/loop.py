@@ -8,11 +8,13 @@ import jax.numpy as jnp
 
 from jaxflow._elementwise import row
 from jaxflow._loop import loop
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed import blocks, wide
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import affordable
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed import blocks
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.reading import State
-from jaxflow.data.indexed.wide import u64
 
 Carry = TypeVar("Carry")
 
@@ -36,9 +38,7 @@ def fold_elements(
         left = u64(operator.size) - jnp.minimum(start, u64(operator.size))
         stop = wide.pack(start + jnp.where(state.overrun, u64(0), jnp.minimum(wanted, left)))
         overrun = state.overrun | ((wanted > left) & operator.outline.endless)
-    count = blocks.affordable(
-        _PLAN_BYTES, blocks.plan_bytes(operator), min(operator.size, _MAX_BLOCK)
-    )
+    count = affordable(_PLAN_BYTES, blocks.plan_bytes(operator), min(operator.size, _MAX_BLOCK))
 
     def run_block(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
         remaining, carry = state

@@ -3,11 +3,12 @@
 import jax
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._function import Function, trace
-from jaxflow.data._pytree import pytree
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed import hashing
-from jaxflow.data.indexed.base import History, Operator, Plan, Request, Unary, derive
+from jaxflow.data.core import hashing
+from jaxflow.data.core.function import Function, trace
+from jaxflow.data.core.outline import History, derive
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary
 
 
 @pytree

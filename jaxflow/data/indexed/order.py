@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data.indexed import hashing, wide
-from jaxflow.data.indexed.base import History, Operator, Outline, Plan, Request, Unary, derive
+from jaxflow.data.core import hashing, wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.outline import History, Outline, derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary
 from jaxflow.data.indexed.segments import Segments
-from jaxflow.data.indexed.wide import u64
 
 
 @pytree

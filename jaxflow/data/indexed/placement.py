@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data.indexed import tables, wide
+from jaxflow.data.core import wide
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed import tables
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.tables import Integers
-from jaxflow.data.indexed.wide import u64
 
 
 @pytree

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from jaxflow._tracing import is_tracing
-from jaxflow.data._masked import poison_unless
-from jaxflow.data._placing import placed_for, replicate
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed import blocks, wide
-from jaxflow.data.indexed.base import ENDLESS_REMEDY, Operator, Outline
-from jaxflow.data.indexed.wide import u64
+from jaxflow.data.core import wide
+from jaxflow.data.core.arrays import is_concrete
+from jaxflow.data.core.masked import poison_unless
+from jaxflow.data.core.outline import ENDLESS_REMEDY, Outline
+from jaxflow.data.core.placing import placed_for, replicate
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed import blocks
+from jaxflow.data.indexed.base import Operator
 from jaxflow.errors import OutOfRangeError
 
 
@@ -33,8 +35,7 @@ class State(NamedTuple):
 def shown(state: Any, failure: str, more: str = "") -> str:
     """A state by its position or, if it is traced, batched or a skeleton, by its fields."""
     name, position = type(state).__name__, state.position
-    concrete = isinstance(position, np.ndarray | jax.Array) and not isinstance(position, Tracer)
-    if not concrete or position.shape != (2,) or isinstance(state[1], Tracer):
+    if not all(map(is_concrete, state[:2])) or position.shape != (2,):
         return f"{name}({', '.join(f'{k}={x!r}' for k, x in state._asdict().items())})"
     return f"<{name}: {wide.int_of(position):,} consumed{more}{f', {failure}' * bool(state[1])}>"
 

@@ -1,18 +1,10 @@
 """Evenly spaced selections: take, skip and shard."""
 
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data.indexed.base import (
-    ENDLESS_REMEDY,
-    History,
-    Operator,
-    Outline,
-    Plan,
-    Request,
-    Unary,
-    derive,
-)
+from jaxflow.data.core.outline import ENDLESS_REMEDY, cut_history, derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary
 from jaxflow.data.indexed.segments import Segments
-from jaxflow.data.indexed.wide import u64
 
 
 @pytree
@@ -64,8 +56,3 @@ def shard(upstream: Operator, num_shards: int, index: int) -> Operator:
     require_shard(num_shards, index)
     size = len(range(index, upstream.size, num_shards))
     return Slice(derive("shard", [upstream], size=size), upstream, index, num_shards)
-
-
-def cut_history(upstream: Outline) -> History:
-    reshuffles = History.RESHUFFLES in upstream.history
-    return History.CUTS_SHUFFLE if reshuffles else History.NONE

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._arrays import join_rows
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import Operator, Outline, Plan, Request
+from jaxflow.data.core.arrays import join_rows
+from jaxflow.data.core.outline import Outline
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed.base import Operator, Plan, Request
 from jaxflow.data.indexed.boundaries import with_segments
 from jaxflow.data.indexed.segments import Segments
-from jaxflow.data.indexed.wide import u64
 
 
 @pytree

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._pytree import pytree
-from jaxflow.data.indexed import hashing
-from jaxflow.data.indexed.base import History, Operator, Plan, Request, Unary, derive, segments_for
+from jaxflow.data.core import hashing
+from jaxflow.data.core.outline import History, derive
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, segments_for
 from jaxflow.data.indexed.boundaries import with_segments
 from jaxflow.data.indexed.placement import Placement, place
 from jaxflow.data.indexed.segments import BoundariesLost, Segments

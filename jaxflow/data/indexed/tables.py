@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import is_tracing
-from jaxflow.data.indexed import wide
+from jaxflow.data.core import wide
 
 Integers = np.ndarray[Any, np.dtype[np.int64]]
 Column = Any

@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._masked import pad
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import History, Operator, Plan, Request, Unary, derive, segments_for
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.masked import pad
+from jaxflow.data.core.outline import History, derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, segments_for
 from jaxflow.data.indexed.batch import stacked_spec
 from jaxflow.data.indexed.placement import Placement, place
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.tables import Integers
-from jaxflow.data.indexed.wide import u64
 
 
 class Shape(NamedTuple):

@@ -5,8 +5,6 @@ therefore never holds a block, and each reader picks the block size that suits i
 """
 
 import abc
-import enum
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,42 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._elementwise import select
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed.base import History, Outline, derive
-from jaxflow.errors import ReadError
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.outline import History, Node, Outline, derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
 
 MAX_BUFFER = 2**27
 """The most elements in a batch, a window's span or a shuffle buffer."""
-
-
-class Fault(enum.IntEnum):
-    """Why a stream stopped before its end. The numbers are kept in states."""
-
-    NONE = 0
-    OVERRUN = 1
-    NOTHING_FOUND = 2
-    UNEQUAL_LENGTHS = 3
-    EMPTY_MIX = 4
-    UNCOUNTABLE = 5
-    UNREADABLE = 6
-    """Any number from here on also says which error on the host it was."""
-
-
-_RECENT_ERRORS: dict[int, Exception] = {}
-_error_numbers = itertools.count()
-
-
-def remembered(error: Exception) -> int:
-    """A fault that stands for an error from a callback, which compiled code cannot carry."""
-    fault = Fault.UNREADABLE + next(_error_numbers) % 64
-    _RECENT_ERRORS[fault] = error
-    return fault
-
-
-def recalled(fault: int) -> Exception:
-    return _RECENT_ERRORS.get(fault) or ReadError("The stream failed to read on the host.")
 
 
 class Pulled(NamedTuple):
@@ -71,18 +40,10 @@ class Past(NamedTuple):
 
 
 @pytree
-class Stream(abc.ABC):
-    outline: Outline = static()
+class Stream(Node, abc.ABC):
     """Its `size` is an upper bound, and `MAX_COUNT` if there is none."""
+
     past: Past = static()
-
-    @property
-    def size(self) -> int:
-        return self.outline.size
-
-    @property
-    def sharding(self) -> jax.NamedSharding | None:
-        return None
 
     @abc.abstractmethod
     def start(self) -> Any:
@@ -114,7 +75,7 @@ class Stream(abc.ABC):
 
 @pytree
 class Chained(Stream):
-    """A stream with one input, and by default no state; if it has one, the input's is last."""
+    """A stream with one input, whose state it shares."""
 
     upstream: Stream
 
@@ -125,8 +86,18 @@ class Chained(Stream):
         return max(self.outline.spec.nbytes, self.upstream.weight())
 
     def reads(self, state: Any) -> jax.Array:
-        has_own = type(self).start is not Chained.start
-        return self.upstream.reads(state[-1] if has_own else state)
+        return self.upstream.reads(state)
+
+
+@pytree
+class Stateful(Chained):
+    """A stream with one input, whose state is the last entry of its own."""
+
+    @abc.abstractmethod
+    def start(self) -> tuple[Any, ...]: ...
+
+    def reads(self, state: Any) -> jax.Array:
+        return self.upstream.reads(state[-1])
 
 
 def following(

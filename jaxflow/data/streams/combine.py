@@ -8,20 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Spec
-from jaxflow.data.indexed import combine, wide
-from jaxflow.data.streams.base import (
-    Fault,
-    Pulled,
-    Stream,
-    choose,
-    following,
-    gather,
-    number,
-    places,
-)
+from jaxflow.data.core import wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Spec
+from jaxflow.data.indexed import combine
+from jaxflow.data.streams.base import Pulled, Stream, choose, following, gather, number, places
+from jaxflow.data.streams.faults import Fault
 
 
 @pytree

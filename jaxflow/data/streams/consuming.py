@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._loop import loop
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed.blocks import affordable
+from jaxflow.data.core.budget import affordable
+from jaxflow.data.core.spec import Element
 from jaxflow.data.streams.base import Stream, choose, number
 
 _BLOCK_BYTES = 2**18  # Blocks that stay in cache.

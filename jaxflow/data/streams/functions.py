@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._arrays import narrowed
-from jaxflow.data._function import Function, trace
-from jaxflow.data._spec import Spec
+from jaxflow.data.core.arrays import narrowed
+from jaxflow.data.core.function import Function, trace
+from jaxflow.data.core.spec import Spec
 
 
 def trace_predicate(verb: str, predicate: AnyFunction, element: Spec) -> Function:

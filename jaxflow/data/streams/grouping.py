@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data._masked import pad
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data.indexed.base import History
+from jaxflow.data.core.masked import pad
+from jaxflow.data.core.outline import History
+from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.indexed.batch import stacked_spec
 from jaxflow.data.indexed.windows import Shape, cut
 from jaxflow.data.streams.base import (
     Chained,
     Pulled,
+    Stateful,
     Stream,
     bound,
     choose,
@@ -45,7 +46,7 @@ class Batch(Chained):
 
 
 @pytree
-class Windows(Chained):
+class Windows(Stateful):
     """The state is a count, that many elements from the next window's start, and the input's.
 
     A negative count is a gap still to be passed over.

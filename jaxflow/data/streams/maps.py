@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jaxflow._elementwise import row, set_row
 from jaxflow._loop import loop
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._function import Function
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data.indexed import hashing, maps, sources, wide
-from jaxflow.data.indexed.base import History
-from jaxflow.data.indexed.slicing import cut_history
+from jaxflow.data.core import hashing, wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.function import Function
+from jaxflow.data.core.outline import History, cut_history
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.indexed import maps, sources
 from jaxflow.data.streams import combine
-from jaxflow.data.streams.base import Chained, Pulled, Stream, following, number, places
+from jaxflow.data.streams.base import Chained, Pulled, Stateful, Stream, following, number, places
 from jaxflow.data.streams.functions import trace_predicate, trace_step
-from jaxflow.data.streams.sources import as_stream
+from jaxflow.data.streams.sources import in_order
 
 
 @pytree
@@ -33,7 +33,7 @@ class Map(Chained):
 
 
 @pytree
-class RandomMap(Chained):
+class RandomMap(Stateful):
     """The state is the position, and then the input's."""
 
     function: Function
@@ -50,7 +50,7 @@ class RandomMap(Chained):
 
 
 @pytree
-class Scan(Chained):
+class Scan(Stateful):
     """The state is the function's carry, and then the input's."""
 
     function: Function
@@ -73,7 +73,7 @@ class Scan(Chained):
 
 
 @pytree
-class Take(Chained):
+class Take(Stateful):
     """The state is the position, and then the input's."""
 
     count: int = static()
@@ -88,7 +88,7 @@ class Take(Chained):
 
 
 @pytree
-class TakeWhile(Chained):
+class TakeWhile(Stateful):
     """The state is whether the predicate has failed, and then the input's."""
 
     predicate: Function
@@ -118,7 +118,7 @@ def random_map(upstream: Stream, f: AnyFunction, key: jax.Array) -> Stream:
 
 def enumerate_elements(upstream: Stream) -> Stream:
     size = min(sources.countable(), MAX_COUNT)
-    counter = as_stream(sources.counter("enumerate", size, endless=True))
+    counter = in_order(sources.counter("enumerate", size, endless=True))
     return combine.zip_inputs([counter, upstream], "enumerate")
 
 

@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._loop import loop
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed import hashing, order, wide
-from jaxflow.data.indexed.base import History
-from jaxflow.data.indexed.wide import u64
+from jaxflow.data.core import hashing, wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.outline import History
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed import order
 from jaxflow.data.streams.base import (
     Chained,
     Pulled,
+    Stateful,
     Stream,
     bound,
     choose,
@@ -34,7 +36,7 @@ _MIN_FILL = 32
 
 
 @pytree
-class Repeat(Chained):
+class Repeat(Stateful):
     """The state is the pass, how many passes have ended since an element, and the input's."""
 
     count: int | None = static()
@@ -91,7 +93,7 @@ class _Buffer(NamedTuple):
 
 
 @pytree
-class Shuffle(Chained):
+class Shuffle(Stateful):
     """Each element that arrives at a full buffer takes the place of a random one, which leaves.
 
     When the input ends, the rest are put in a random order, and leave from the last.

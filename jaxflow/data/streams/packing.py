@@ -8,13 +8,13 @@ import jax.numpy as jnp
 
 from jaxflow._elementwise import row, set_row
 from jaxflow._loop import loop
-from jaxflow.data._masked import Masked
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data.core.masked import Masked
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.streams import grouping, maps, selecting
 from jaxflow.data.streams.base import (
-    Chained,
     Pulled,
+    Stateful,
     Stream,
     choose,
     following,
@@ -76,7 +76,7 @@ class _Open(NamedTuple):
 
 
 @pytree
-class FirstFit(Chained):
+class FirstFit(Stateful):
     """Each piece joins the first open row with room, or else takes the place of the fullest.
 
     A row leaves once it is full or is replaced. The state is the open rows, and then the input's.

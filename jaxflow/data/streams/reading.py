@@ -9,37 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import row
+from jaxflow._interrupts import interrupts_kept
 from jaxflow._loop import loop
 from jaxflow._tracing import is_tracing
-from jaxflow.data._masked import poison_unless
-from jaxflow.data._placing import placed_for
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed import wide
-from jaxflow.data.indexed.base import ENDLESS_REMEDY
-from jaxflow.data.indexed.blocks import affordable
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import affordable
+from jaxflow.data.core.masked import poison_unless
+from jaxflow.data.core.placing import placed_for
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.indexed.reading import shown
-from jaxflow.data.streams.base import Fault, Stream, number, recalled
-from jaxflow.data.streams.selecting import SEARCH_BYTES, SEARCH_ELEMENTS
-from jaxflow.errors import OutOfRangeError, StreamError
+from jaxflow.data.streams.base import Stream, number
+from jaxflow.data.streams.faults import Fault, past_the_end, raise_for
 
 Carry = TypeVar("Carry")
 
 _FOLD_BYTES = 2**20
 _MAX_FOLD_BLOCK = 1024
-
-_REASONS = {
-    Fault.NOTHING_FOUND: (
-        f"a filter, unbatch or pack of endless data found nothing in {SEARCH_ELEMENTS:,} elements "
-        f"in a row, or in {SEARCH_BYTES:,} bytes of them. Check the predicate or the masks; a "
-        "finite search has no limit, so do it before repeat."
-    ),
-    Fault.UNEQUAL_LENGTHS: (
-        "one input of zip ended before another, so some elements would be lost. Zip first and then "
-        "filter, or call take on the longer input."
-    ),
-    Fault.EMPTY_MIX: "an input of mix turned out to be empty. Check its filter, or leave it out.",
-    Fault.UNCOUNTABLE: f"it has gone as far as it can count. {ENDLESS_REMEDY}",
-}
 
 
 class StreamState(NamedTuple):
@@ -83,29 +68,6 @@ def require_state(verb: str, stream: Stream, state: Any) -> None:
         )
 
 
-def raise_for(verb: str, fault: Any, position: Any) -> None:
-    if code := int(jax.device_get(fault)):
-        count = wide.int_of(position)
-        if code >= Fault.UNREADABLE:
-            raise recalled(code)
-        if code == Fault.OVERRUN:
-            raise OutOfRangeError(
-                f"{verb}: compiled code read past the end of this stream with this state, and got "
-                f"poison (NaN or extreme integers) instead of data. {_extent(count)}"
-            )
-        raise StreamError(
-            f"{verb}: the stream failed after {count:,} elements: {_REASONS[Fault(code)]}"
-        )
-
-
-def past_the_end(verb: str, count: int) -> OutOfRangeError:
-    return OutOfRangeError(f"{verb}: no element is left. {_extent(count)}")
-
-
-def _extent(count: int) -> str:
-    return f"It has {count:,} elements: stop when done(state), or use repeat()."
-
-
 def consumed(verb: str, stream: Stream, state: StreamState) -> int:
     """The position of a concrete state, which must not have failed."""
     require_state(verb, stream, state)
@@ -138,8 +100,9 @@ def _fetch_checked(
 ) -> tuple[Element, StreamState, bool]:
     """Outside a trace, raises for any fault but the end, and says whether this is the end."""
     consumed(verb, stream, state)
-    element, following = _fetch(stream, placed_for(stream, state))
-    fault = jax.device_get(following.fault)
+    with interrupts_kept():
+        element, following = _fetch(stream, placed_for(stream, state))
+        fault = jax.device_get(following.fault)
     if fault != Fault.OVERRUN:
         raise_for(verb, fault, following.position)
     return element, following, bool(fault)

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 
 from jaxflow._elementwise import row
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._function import Function
-from jaxflow.data._masked import Masked
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
-from jaxflow.data.indexed import wide
-from jaxflow.data.indexed.slicing import cut_history, require_shard
-from jaxflow.data.indexed.wide import u64
+from jaxflow.data.core import wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.function import Function
+from jaxflow.data.core.masked import Masked
+from jaxflow.data.core.outline import cut_history
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.wide import u64
+from jaxflow.data.indexed.slicing import require_shard
 from jaxflow.data.streams.base import (
-    Chained,
-    Fault,
     Pulled,
+    Stateful,
     Stream,
     bound,
     following,
@@ -29,11 +29,9 @@ from jaxflow.data.streams.base import (
     scatter,
 )
 from jaxflow.data.streams.consuming import Progress, consume, input_room
+from jaxflow.data.streams.faults import SEARCH_BYTES, SEARCH_ELEMENTS, SEARCH_READS, Fault
 from jaxflow.data.streams.functions import trace_predicate
 
-SEARCH_ELEMENTS = 2**24
-SEARCH_BYTES = 2**30
-SEARCH_READS = 2**27
 _MIN_ENTRIES = 64  # Even for one element, a search is quicker in blocks.
 _UNLIMITED = 2**31 - 1
 
@@ -49,7 +47,7 @@ class _Work(NamedTuple):
 
 
 @pytree
-class Select(Chained):
+class Select(Stateful):
     """Each input element holds `width` entries, of which some are kept.
 
     The state is the number of inputs finished, how many entries of the next are, and the input's.

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 from jaxflow._elementwise import set_row
 from jaxflow._loop import loop
 from jaxflow._tracing import AnyFunction
-from jaxflow.data._arguments import MAX_COUNT
-from jaxflow.data._function import Function
-from jaxflow.data._pytree import pytree
-from jaxflow.data.indexed import blocks, wide
-from jaxflow.data.indexed.base import Operator, Outline, inputs_of, only_where
+from jaxflow.data.core import wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.function import Function
+from jaxflow.data.core.outline import Outline
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.indexed import blocks
+from jaxflow.data.indexed.base import Operator, Plan, inputs_of, only_where
 from jaxflow.data.indexed.segments import BoundariesUnknown
-from jaxflow.data.streams.base import Fault, Past, Pulled, Stream, number, places
+from jaxflow.data.streams.base import Past, Pulled, Stream, number, places
+from jaxflow.data.streams.faults import Fault
 from jaxflow.data.streams.functions import trace_step
 
 
@@ -33,14 +36,16 @@ class InOrder(Stream):
             return Pulled(self.blank(room), number(), state, number())
         count = jnp.minimum(want, wide.until(operator.size, state))
         plans = only_where(places(room) < count, blocks.plan_from(operator, state, room, epoch))
-        block = operator.assemble(plans, 1)
         fault = jnp.where((count < want) & self.outline.endless, number(Fault.UNCOUNTABLE), 0)
-        return Pulled(block, count, wide.plus(state, count), fault)
+        plans, count, fault = self.prepared(plans, count, fault)
+        return Pulled(operator.assemble(plans, 1), count, wide.plus(state, count), fault)
+
+    def prepared(self, plans: Plan, count: jax.Array, fault: jax.Array) -> tuple[Plan, Any, Any]:
+        """Plans ready to assemble, how many of them are good, and why there are no more."""
+        return plans, count, fault
 
     def weight(self) -> int:
-        if not self.operator.size:
-            return 1
-        return max(blocks.cost(self.operator).nbytes, blocks.plan_bytes(self.operator))
+        return blocks.cost(self.operator).nbytes if self.operator.size else 1
 
     def reads(self, state: Any) -> jax.Array:
         return state[1]
@@ -49,15 +54,13 @@ class InOrder(Stream):
         return wide.plus(state, count)
 
 
-def as_stream(operator: Operator | Stream) -> Stream:
-    if isinstance(operator, Stream):
-        return operator
+def in_order(operator: Operator, kind: type[InOrder] = InOrder) -> Stream:
     try:
         seams = bool(operator.size) and not operator.segments().is_plain
     except BoundariesUnknown:
         seams = True
     size = MAX_COUNT if operator.outline.endless else operator.size
-    return InOrder(operator.outline._replace(size=size), Past(seams, _longest(operator)), operator)
+    return kind(operator.outline._replace(size=size), Past(seams, _longest(operator)), operator)
 
 
 def _longest(operator: Operator) -> int:

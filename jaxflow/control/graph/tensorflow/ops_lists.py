@@ -13,11 +13,11 @@ import numpy as np
 from jaxflow._elementwise import poison, row, select
 from jaxflow.control.graph.nodes import Unshaped, plain
 from jaxflow.control.graph.tensorflow.table import integer, integers, is_static, op
-from jaxflow.data import _pytree
+from jaxflow.data.core.pytree import pytree
 from jaxflow.errors import GraphError
 
 
-@_pytree.pytree
+@pytree
 class Rows:
     buffer: Any
     spoilt: Any

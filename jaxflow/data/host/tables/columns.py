@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +29,8 @@ class Options:
     columns: Sequence[str] | None = None
     time: str | None = None
     group: str | None = None
-    categorical: Sequence[str] = ()
+    categorical: Mapping[str, Sequence[Any] | None] = dataclasses.field(default_factory=dict)
+    """The vocabulary of each, if the user gave one."""
     date_format: str | None = None
     missing: Sequence[str] = ()
     decimal: str = "."
@@ -216,6 +217,14 @@ def _checked(
         if optional and is_late_text and null[0] >= 50:
             return None
         row = rows[null[0]]
+        if kind == "text" and (column.type != "CELL" or null.size == len(values)):
+            raise table.refuse(
+                column,
+                row,
+                "which is no number. Leave the column out of columns=, and pass it as time= or "
+                "categorical= if need be; for a column of arrays, use from_source. For numbers "
+                "spelled another way in a CSV file, pass decimal= or thousands=.",
+            )
         raise table.refuse(
             column,
             row,

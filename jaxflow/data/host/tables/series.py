@@ -25,7 +25,10 @@ def arranged(tables: Sequence[Table], options: Options, max_gap: Any, by_file: b
                 f"{tables[0].label} has {list(parts[0].numbers)}. Choose some with columns=."
             )
     result = {name: _joined([part.numbers[name] for part in parts]) for name in parts[0].numbers}
-    coded = {name: _coded([part.labels[name] for part in parts]) for name in parts[0].labels}
+    coded = {
+        name: _coded(name, [part.labels[name] for part in parts], options.categorical.get(name))
+        for name in parts[0].labels
+    }
     result |= {name: coded[name][0] for name in options.categorical}
     if not result:
         names = [column.name for column in tables[0].columns]
@@ -48,12 +51,18 @@ def _joined(arrays: list[Array]) -> Array:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
-def _coded(parts: list[Any]) -> tuple[Array, tuple[Any, ...]]:
-    """Codes into the sorted values. A missing value is None, and comes last."""
+def _coded(name: str, parts: list[Any], given: Sequence[Any] | None) -> tuple[Array, Any]:
+    """Codes into the given values, or else the sorted ones. A missing value is None, and last."""
     values = [None if x == "" or x != x else x for part in parts for x in part.tolist()]
     distinct: set[Any] = set(values)
-    vocabulary = (*sorted(distinct - {None}), *[None] * (None in distinct))
+    own = (*sorted(distinct - {None}), *[None] * (None in distinct))
+    vocabulary = own if given is None else tuple(given)
     codes = {value: code for code, value in enumerate(vocabulary)}
+    if unknown := [value for value in own if value not in codes]:
+        raise ValueError(
+            f"column {name!r} holds {unknown!s:.200}, which its vocabulary {vocabulary!s:.200} "
+            "lacks. Add them at the end of it, so that the other codes keep their meaning."
+        )
     return np.fromiter(map(codes.__getitem__, values), np.int32, len(values)), vocabulary
 
 

@@ -1,6 +1,7 @@
 """Reads a time column as numbers that sort."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -71,6 +72,8 @@ def in_units(table: Table, max_gap: Any, is_clock: bool) -> Any:
         gap = None if is_clock else max_gap
     elif not is_clock:
         gap = None
+    elif isinstance(max_gap, str) and re.search(r"\d\s*MS?\b", max_gap):
+        gap = None  # Months to pandas, but minutes or milliseconds to DuckDB.
     elif isinstance(max_gap, str):
         query = "SELECT epoch(try_cast(? AS INTERVAL)) * 1e6"
         (gap,) = table.connection.execute(query, [max_gap]).fetchone()

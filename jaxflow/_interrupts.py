@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while work that must not be torn is under way."""
+"""Keeps Ctrl-C from tearing work, and from being lost inside a host callback."""
 
 import contextlib
 import signal
@@ -8,12 +8,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
-@contextlib.contextmanager
-def interrupts_deferred() -> Iterator[Callable[[], bool]]:
+def interrupts_deferred() -> contextlib.AbstractContextManager[Callable[[], bool]]:
     """A first Ctrl-C is raised when the block ends, and a second at once.
 
     Yields a function that says whether the first has come.
     """
+    return _watching(defer=True)
+
+
+def interrupts_kept() -> contextlib.AbstractContextManager[Any]:
+    """Ctrl-C leaves the block as itself, not as the error that JAX makes of it in a callback."""
+    return _watching(defer=False)
+
+
+@contextlib.contextmanager
+def _watching(defer: bool) -> Iterator[Callable[[], bool]]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield lambda: False  # No signal arrives here, or the program handles it in its own way.
@@ -24,12 +33,13 @@ def interrupts_deferred() -> Iterator[Callable[[], bool]]:
         nonlocal pressed
         pressed = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        if not defer:
+            raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, note)
     try:
         yield lambda: pressed
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        # Also replaces the error that JAX makes of an interrupt inside a host callback.
         if pressed and not isinstance(sys.exception(), KeyboardInterrupt):
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt from None

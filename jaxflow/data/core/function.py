@@ -19,9 +19,10 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxflow._tracing import AnyFunction, once_per_function, varying_axes
-from jaxflow.data._arrays import narrowed
-from jaxflow.data._pytree import pytree, static
-from jaxflow.data._spec import Element, Spec
+from jaxflow.data.core.arrays import narrowed
+from jaxflow.data.core.outline import Node
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import Element, Spec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,7 +112,9 @@ def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
             )
             raise
         if not closed.out_avals:
-            raise ValueError(f"{verb}: the function returned {result}. Return at least one array.")
+            raise ValueError(
+                f"{verb}: the function returned {result!s:.100}. Return at least one array."
+            )
         constants = [jnp.asarray(x) for x in closed.consts]
         # The same computation, with the constants as its first arguments.
         jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
@@ -128,7 +131,13 @@ def _call(function: AnyFunction, arguments: Element) -> Element:
     def as_array(path: Any, leaf: Any) -> jax.Array:
         return narrowed(f"map: the function's result{jax.tree_util.keystr(path)}", leaf)
 
-    return jax.tree.map_with_path(as_array, function(*arguments))
+    result = function(*arguments)
+    if isinstance(getattr(result, "_operator", None), Node):
+        raise TypeError(
+            "The function returned a Dataset. Return arrays: flat_map yields their rows along "
+            "axis 0, less those that a Masked marks as padding."
+        )
+    return jax.tree.map_with_path(as_array, result)
 
 
 def _typed_by_mesh(value: jax.Array) -> bool:

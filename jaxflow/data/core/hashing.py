@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data.indexed import wide
-from jaxflow.data.indexed.wide import u64
+from jaxflow.data.core import wide
+from jaxflow.data.core.wide import u64
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio; odd, so multiplying loses nothing
 u32 = np.uint32

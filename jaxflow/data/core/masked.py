@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import constant, poison, select
-from jaxflow.data._spec import Element
+from jaxflow.data.core.spec import Element
 
 
 class Masked(NamedTuple):
@@ -22,6 +22,24 @@ class Masked(NamedTuple):
 
     value: Any
     mask: Any
+
+    # As a plain tuple it would mix its mask into sums, and repeat itself when multiplied.
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "A Masked is a pair of values and a mask, and is no array. Use its .value and .mask, "
+            "or jaxflow.data.masked_mean."
+        )
+
+    def __mul__(self, _: Any) -> NoReturn:
+        self.__array__()
+
+    def __rmul__(self, _: Any) -> NoReturn:
+        self.__array__()
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str | tuple):
+            raise TypeError(f"This is a Masked. For its values, write .value[{index!r}].")
+        return tuple.__getitem__(self, index)
 
 
 def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None) -> Element:

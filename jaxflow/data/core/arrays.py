@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._spec import Element, Spec, require_same
+from jaxflow.data.core.spec import Element, Spec, require_same
 
 AnyArray = jax.Array | np.ndarray[Any, Any]
 
@@ -51,6 +51,13 @@ def narrowed(culprit: str, value: Any) -> jax.Array:
     return jnp.asarray(result)
 
 
+def is_concrete(value: Any) -> bool:
+    """Whether this is an array whose values can be read: not traced, donated or a mere spec."""
+    if isinstance(value, jax.Array):
+        return not isinstance(value, jax.core.Tracer) and not value.is_deleted()
+    return isinstance(value, np.ndarray | np.generic)
+
+
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path) or "the array"
 
@@ -74,6 +81,8 @@ def _as_array(culprit: str, leaf: Any) -> AnyArray:
             "counts as a pytree, so wrap a list of rows in np.asarray."
         )
     if isinstance(array, np.ndarray):
+        if hasattr(leaf, "columns") and not is_numeric(array.dtype):
+            raise TypeError(f"{culprit} is a table with columns of several types. Use from_table.")
         _require_numbers(culprit, array)
         if array.ndim == 2 and array.dtype.kind == "f" and hasattr(leaf, "dtypes"):
             _require_exact_columns(culprit, leaf, array)
@@ -174,3 +183,8 @@ def copy_checked(culprit: str, source: np.ndarray[Any, Any], target: np.ndarray[
     except FloatingPointError:
         finite = source[np.isfinite(source)]
         raise refuse(finite[np.abs(finite).argmax()], "Rescale the values") from None
+    if source.dtype.kind in "iu" and target.dtype.kind not in "iu":
+        with np.errstate(invalid="ignore"):
+            rounded = source[target.real.astype(source.dtype) != source]
+        if rounded.size:
+            raise refuse(rounded[0], "Convert it to a float yourself if it may be rounded")

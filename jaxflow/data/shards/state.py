@@ -1,4 +1,4 @@
-"""The state of a `MultiDeviceIterator`, and one shard's pure step."""
+"""The state of a `MultiDeviceIterator`, as words on devices and as numbers on the host."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data._masked import pad, poison_unless
-from jaxflow.data._spec import Element
-from jaxflow.data.indexed import blocks, wide
-from jaxflow.data.indexed.base import Operator, Outline
-from jaxflow.data.indexed.wide import u64
+from jaxflow._html import shortened
+from jaxflow.data.core import wide
+from jaxflow.data.core.arrays import is_concrete
+from jaxflow.data.core.wide import u64
 
-INDEX, _LOWEST, _OVERRUN, _INCARNATION = slice(0, 2), slice(2, 4), 4, 5
+WORDS = 6
+INDEX, LOWEST, _OVERRUN, _INCARNATION = slice(0, 2), slice(2, 4), 4, 5
 
 
 class ShardState(NamedTuple):
@@ -29,8 +29,17 @@ class ShardState(NamedTuple):
     def incarnation_id(self) -> Any:
         """1 after `init`, and one more after each `reinit`."""
         if isinstance(self.words, jax.core.Tracer):
-            return self.words.reshape(-1, 6)[0, _INCARNATION]
+            return self.words.reshape(-1, WORDS)[0, _INCARNATION]
         return known(self).incarnation
+
+    def __repr__(self) -> str:
+        if not is_concrete(self.words) or self.words.shape[1:] != (WORDS,):
+            return f"ShardState(words={self.words!r}, streams={self.streams!r})"
+        indices, _, incarnation, overrun = known(self)
+        return (
+            f"<ShardState: next elements {shortened(str(list(indices)), 120)}, "
+            f"incarnation {incarnation}{', overrun' * overrun}>"
+        )
 
 
 class Positions(NamedTuple):
@@ -47,7 +56,7 @@ class Positions(NamedTuple):
         return np.array([[*divmod(index, 2**32), *shared] for index in self.indices], np.uint32)
 
     def advanced(self, size: int, shards: int) -> "Positions":
-        """As `step` leaves them."""
+        """As `advance` leaves them."""
         indices = tuple(index + shards if index < size else index for index in self.indices)
         return Positions(indices, self.lowest + shards, self.incarnation)
 
@@ -68,23 +77,15 @@ def known(state: ShardState) -> Positions:
     words = np.asarray(jax.device_get(state.words))
     return Positions(
         tuple(map(wide.int_of, words[:, INDEX])),
-        min(map(wide.int_of, words[:, _LOWEST])),
+        min(map(wide.int_of, words[:, LOWEST])),
         int(words[0, _INCARNATION]),
         bool(words[:, _OVERRUN].any()),
     )
 
 
-def step(operator: Operator, words: jax.Array, shards: int) -> tuple[Element, jax.Array]:
-    """One shard's next element: padding if only this shard has ended, and poison if all have."""
-    element = blocks.element_from(operator, words[INDEX])
-    with wide.arithmetic():
-        real, live, words = advance(words, u64(operator.size), shards, operator.outline.endless)
-    return poison_unless(live, pad(element, real)), words
-
-
 def advance(words: jax.Array, size: Any, shards: int, endless: bool) -> tuple[Any, Any, jax.Array]:
     """Whether this shard has an element, whether any has, and the next words. `size` is uint64."""
-    index, lowest = wide.unpack(words[INDEX]), wide.unpack(words[_LOWEST])
+    index, lowest = wide.unpack(words[INDEX]), wide.unpack(words[LOWEST])
     live = ~has_overrun(words) & ((index if endless else lowest) < size)
     real = live & (index < size)
     index = wide.pack(jnp.where(real, index + u64(shards), index))
@@ -95,11 +96,3 @@ def advance(words: jax.Array, size: Any, shards: int, endless: bool) -> tuple[An
 
 def has_overrun(words: jax.Array) -> jax.Array:
     return words[..., _OVERRUN] > 0
-
-
-def finished(outline: Outline, words: jax.Array) -> jax.Array:
-    overrun = has_overrun(words)
-    if outline.endless:
-        return overrun
-    with wide.arithmetic():
-        return overrun | (wide.unpack(words[..., _LOWEST]) >= u64(outline.size))

@@ -34,8 +34,13 @@ def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
         copies = [jax.device_put(leaf, device) for device in target.mesh.local_devices]
         return jax.make_array_from_single_device_arrays(leaf.shape, target, copies)
 
+    # A source that several inputs share, such as the parts of a split, is copied once.
+    leaves, structure = jax.tree.flatten(tree)
+    distinct = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
     with jax.core.eval_context():  # Concrete arrays stay concrete, even inside a trace.
-        return jax.tree.map(place, tree)
+        placed = {token: place(leaf) for token, leaf in distinct.items()}
+        leaves = [placed[id(leaf)] if id(leaf) in placed else place(leaf) for leaf in leaves]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def placed_for(pipeline: Any, state: Any) -> Any:

@@ -1,0 +1,1 @@
+"""What every kind of operator shares: specs, masks, positions, keys and users' functions."""

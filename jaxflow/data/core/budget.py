@@ -1,0 +1,10 @@
+"""How many elements to handle at once."""
+
+BLOCK_BYTES = 16 * 2**20
+"""For a block that is held outside a compiled loop."""
+MAX_BLOCK = 32
+"""Python iteration unrolls a block, so that no element is copied out of a stack."""
+
+
+def affordable(budget: int, each: int, at_most: int) -> int:
+    return max(min(budget // max(each, 1), at_most), 1)

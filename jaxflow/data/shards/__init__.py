@@ -1,0 +1,1 @@
+"""How a `MultiDeviceIterator` deals elements out, and where each shard stands."""
