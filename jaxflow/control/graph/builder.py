@@ -11,8 +11,8 @@ from jaxflow.control.graph.drawing import draw
 from jaxflow.control.graph.feeding import Feed, Shape
 from jaxflow.control.graph.lowered import Lowered
 from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed
-from jaxflow.data._arguments import flag, whole_number
-from jaxflow.data._arrays import narrowed
+from jaxflow.data.core.arguments import flag, whole_number
+from jaxflow.data.core.arrays import narrowed
 from jaxflow.errors import GraphError
 
 
