@@ -18,7 +18,9 @@ def as_html(caption: str, heading: Sequence[str], rows: Rows) -> str:
         return f"<tr>{''.join(each)}</tr>"
 
     body = "".join([line("th", heading), *(line("td", row) for row in rows)])
-    return f"<p><b>{html.escape(caption)}</b></p>" + f"<table>{body}</table>" * bool(rows)
+    content = f"<p><b>{html.escape(caption)}</b></p>" + f"<table>{body}</table>" * bool(rows)
+    # Jupyter would typeset what lies between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def shortened(text: str, limit: int) -> str:

@@ -275,6 +275,20 @@ def test_a_bad_argument_is_named(arguments, error, message):
         g.lower([n], [n])(*arguments)
 
 
+def test_no_long_edge_of_a_drawing_passes_behind_a_node():
+    g = Graph()
+    nest(g, g.placeholder("x"), 2)
+    svg = ET.fromstring(g._repr_svg_())
+    corners = [x.get("transform")[10:-1].split() for x in svg.findall("{*}g[@class='node']")]
+    paths = " ".join(path.get("d") for path in svg.findall("{*}g/{*}path"))
+    downwards = re.findall(r"(\d+) (\d+)V(\d+)C", paths)
+    upwards = [(x, top, end) for end, x, top in re.findall(r"V(\d+)H(\d+)V(\d+)H", paths)]
+    assert (len(upwards) >= 2, len(downwards) >= 2) == (True, True)
+    for x, top, bottom in np.array(downwards + upwards, int):
+        for left, y in np.array(corners, int):
+            assert not (left <= x <= left + 112 and y < bottom and top < y + 34)
+
+
 def test_a_drawing_has_each_node_inside_its_frames_box():
     g = Graph()
     nest(g, g.placeholder("<script>&"), 2)

@@ -400,10 +400,10 @@ def test_run_reads_ahead_while_it_computes_and_compiles_once():
 
 def test_breaking_out_leaves_no_thread():
     def slowly(n):
-        time.sleep(0.01)
+        time.sleep(0.1 * (n >= 64))  # The second batch is still being read when the loop ends.
         return n
 
-    for _ in jf.data.range(10**6).host_map(slowly).batch(64, True):
+    for _ in jf.data.range(10**6).host_map(slowly, threads=2).batch(64, True):
         assert reader_threads()
         break
     gc.collect()

@@ -6,6 +6,19 @@ from jaxflow.control._job import Result
 from jaxflow.control._run import run
 from jaxflow.control._while_loop import while_loop
 from jaxflow.control.graph.builder import Graph
+from jaxflow.control.graph.lowered import Lowered
+from jaxflow.control.graph.nodes import Operation, Value
 from jaxflow.control.graph.tensorflow.importing import import_graph_def
 
-__all__ = ["Graph", "Result", "cumprod", "fold", "import_graph_def", "run", "while_loop"]
+__all__ = [
+    "Graph",
+    "Lowered",
+    "Operation",
+    "Result",
+    "Value",
+    "cumprod",
+    "fold",
+    "import_graph_def",
+    "run",
+    "while_loop",
+]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 
-from jaxflow._html import as_html, as_text
 from jaxflow.data import _display, _habits, _handles, _reading, _verbs
 from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data._recipe import Recipe, Stage, stage, vocabulary_of
@@ -127,12 +126,10 @@ class Dataset:
         return vocabulary_of("vocabulary", self._recipe)
 
     def __repr__(self) -> str:
-        caption = _display.caption(self._operator, self._sharding)
-        return as_text(caption, _display.stages(self._recipe))
+        return _display.text(_display.caption(self._operator, self._sharding), self._recipe)
 
     def _repr_html_(self) -> str:
-        caption = _display.caption(self._operator, self._sharding)
-        return as_html(caption, _display.HEADING, _display.stages(self._recipe))
+        return _display.html(_display.caption(self._operator, self._sharding), self._recipe)
 
     if not TYPE_CHECKING:  # An editor should still flag a name that does not exist.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxflow._html import Rows, shortened
+from jaxflow._html import Rows, as_html, as_text, shortened
 from jaxflow.data._reading import Pipeline
 from jaxflow.data._recipe import Recipe, Stage
 from jaxflow.data.core.arrays import is_concrete
@@ -14,7 +14,7 @@ from jaxflow.data.core.outline import History, Outline
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.streams.base import Stream
 
-HEADING = "stage", "length", "element", "bytes", "kind"
+_HEADING = "stage", "length", "element", "bytes", "kind"
 _MAX_ROWS = 30
 _NOT_SHOWN = {"spec", "boundaries", "input", "inputs", "carry"}
 _DEFAULTS = [("segments", 1), ("shift", 1), ("stride", 1), ("context", 0)]
@@ -44,8 +44,16 @@ def summary(pipeline: Pipeline) -> str:
     return f"{length} x {_element(pipeline.outline, 400)}{holding}"
 
 
-def stages(recipe: Recipe) -> Rows:
-    entries = list(zip(_branches(recipe), recipe, strict=True))
+def text(caption: str, recipe: Recipe) -> str:
+    return as_text(caption, _stages(recipe, 72))
+
+
+def html(caption: str, recipe: Recipe) -> str:
+    return as_html(caption, _HEADING, _stages(recipe, 240))  # A cell can wrap.
+
+
+def _stages(recipe: Recipe, width: int) -> Rows:
+    entries = [(*each, width) for each in zip(_branches(recipe), recipe, strict=True)]
     if (hidden := len(entries) - _MAX_ROWS) <= 0:
         return list(starmap(_row, entries))
     first, last = entries[: _MAX_ROWS // 2], entries[-_MAX_ROWS // 2 :]
@@ -65,7 +73,7 @@ def _branches(recipe: Recipe) -> list[str]:
     return marks
 
 
-def _row(branch: str, stage: Stage) -> tuple[str, ...]:
+def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
     outline, is_stream = stage.made
     verb = stage.called or _CALLED.get(stage.verb, stage.verb)
     hidden = _NOT_SHOWN | {"length"} if stage.verb == "source" else _NOT_SHOWN
@@ -83,7 +91,7 @@ def _row(branch: str, stage: Stage) -> tuple[str, ...]:
     return (
         shortened(f"{branch}{verb}({', '.join(settings)})", 70),
         _length(outline, is_stream),
-        _element(outline, 72),
+        _element(outline, width),
         "" if History.UNDECODED in outline.history else size,
         ("stream" if is_stream else "indexed") + ", host" * (History.ON_HOST in outline.history),
     )
@@ -96,11 +104,11 @@ def _length(outline: Outline, is_stream: bool) -> str:
 def _element(outline: Outline, width: int) -> str:
     if History.UNDECODED in outline.history:
         return "Python object"
-    text, tree, leaves = str(outline.spec), outline.spec.tree(), outline.spec.leaves
+    whole, tree, leaves = str(outline.spec), outline.spec.tree(), outline.spec.leaves
     is_uniform = isinstance(tree, dict) and len(tree) == len(leaves) and len(set(leaves)) == 1
-    if len(text) > width and is_uniform:  # such as the columns of a table
+    if len(whole) > width and is_uniform:  # such as the columns of a table
         return shortened(f"{Spec.of(jax.tree.leaves(tree)[0])} in {list(tree)}", width)
-    return shortened(text, width)
+    return shortened(whole, width)
 
 
 def _amount(nbytes: int) -> str:

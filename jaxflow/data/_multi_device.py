@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow._html import as_html, as_text
 from jaxflow._tracing import is_tracing
 from jaxflow.data import _display, _handles
 from jaxflow.data._constructors import listed
@@ -61,10 +60,10 @@ class MultiDeviceIterator:
         return self._dealer.devices
 
     def __repr__(self) -> str:
-        return as_text(self._caption(), _display.stages(self._recipe[:-1]))
+        return _display.text(self._caption(), self._recipe[:-1])
 
     def _repr_html_(self) -> str:
-        return as_html(self._caption(), _display.HEADING, _display.stages(self._recipe[:-1]))
+        return _display.html(self._caption(), self._recipe[:-1])
 
     def _caption(self) -> str:
         whole = _display.summary(self._dealer.pipeline)

@@ -13,13 +13,17 @@ MAX_NODES = 400
 _WIDTH, _HEIGHT, _GAP, _ROW_GAP, _MARGIN = 112, 34, 14, 28, 26
 _FILLS = {Kind.PLACEHOLDER: "#d9f0d3", Kind.APPLY: "#ffffff", Kind.IDENTITY: "#ffffff"}
 _CONTROL_FILL = "#fde7c0"
+_LANE = 6
+
+_Box = tuple[float, float, float, float]
+"""Left, top, width and height."""
 
 
 class _Layout(NamedTuple):
     width: float
     height: float
-    boxes: dict[Operation | Frame, tuple[float, float, float, float]]
-    """Left, top, width and height; a frame comes before what it holds."""
+    boxes: dict[Operation | Frame, _Box]
+    """A frame comes before what it holds."""
 
 
 def draw(operations: Sequence[Operation]) -> str | None:
@@ -33,15 +37,19 @@ def draw(operations: Sequence[Operation]) -> str | None:
         return None
     width, height, boxes = _lay_out(frames.root, frames)
     parts = [_frame(unit, *box) for unit, box in boxes.items() if isinstance(unit, Frame)]
+    router = _Router([boxes[node] for node in nodes])
     for node in nodes:
-        parts += [_edge(boxes[x], boxes[node], 'stroke-dasharray="2 3"') for x in node.after]
+        for source in node.after:
+            parts.append(_edge(router.path(boxes[source], boxes[node]), 'stroke-dasharray="2 3"'))
         for value in node.inputs:
-            source, style = value.operation, ""
-            left, top, *size = boxes[source]
+            source, shift, style = value.operation, 0.0, ""
             if source.kind is Kind.SWITCH:  # False leaves on the left, and true on the right.
-                left += _WIDTH * (0.3 if value.index else -0.3)
+                shift = _WIDTH * (0.3 if value.index else -0.3)
                 style = f'stroke="{"#2a8a3a" if value.index else "#c0392b"}"'
-            parts.append(_edge((left, top, *size), boxes[node], style))
+            if source in node.back_edges():
+                style = 'stroke="#4a7fc1"'
+            parts.append(_edge(router.path(boxes[source], boxes[node], shift), style))
+    width = max(width, router.right)
     parts += [_node(node, *boxes[node][:2]) for node in nodes]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
@@ -82,7 +90,7 @@ def _lay_out(frame: Frame, frames: Frames) -> _Layout:
     rows = [[x for x in sources if level[x] == n] for n in sorted(set(level.values()))]
     spans = [sum(size(x)[0] + _GAP for x in row) - _GAP for row in rows]
     width, top = max(spans, default=0) + 2 * _MARGIN, float(_MARGIN)
-    boxes: dict[Operation | Frame, tuple[float, float, float, float]] = {}
+    boxes: dict[Operation | Frame, _Box] = {}
 
     def under_its_sources(unit: Operation | Frame) -> float:
         middles = [boxes[x][0] + boxes[x][2] / 2 for x in sources[unit] if x in boxes]
@@ -121,19 +129,48 @@ def _node(node: Operation, left: float, top: float) -> str:
     )
 
 
-def _edge(source: Sequence[float], target: Sequence[float], style: str) -> str:
-    x, y, to_x, to_y = (
-        source[0] + _WIDTH / 2,
-        source[1] + _HEIGHT,
-        target[0] + _WIDTH / 2,
-        target[1],
-    )
-    points = x, y, x, y + _ROW_GAP, to_x, to_y - _ROW_GAP, to_x, to_y
-    if to_y < y:  # A back edge goes round the side.
-        x, y, to_x, to_y = source[0], source[1] + _HEIGHT / 2, target[0], target[1] + _HEIGHT / 2
-        side = min(x, to_x) - _MARGIN
-        points, style = (x, y, side, y, side, to_y, to_x, to_y), 'stroke="#4a7fc1"'
-    path = "M{:.0f} {:.0f}C{:.0f} {:.0f} {:.0f} {:.0f} {:.0f} {:.0f}".format(*points)
+class _Router:
+    """An edge that passed behind a node would seem to end there, so long ones get a free lane."""
+
+    def __init__(self, nodes: list[_Box]) -> None:
+        self._taken = nodes
+
+    def path(self, source: _Box, target: _Box, shift: float = 0) -> str:
+        x, y = source[0] + _WIDTH / 2 + shift, source[1] + _HEIGHT
+        to_x, to_y, half = target[0] + _WIDTH / 2, target[1], _ROW_GAP / 2
+
+        def bend(x: float, y: float, to_x: float, to_y: float) -> str:
+            return f"C{x:.0f} {y + half:.0f} {to_x:.0f} {to_y - half:.0f} {to_x:.0f} {to_y:.0f}"
+
+        start = f"M{x:.0f} {y:.0f}"
+        if to_y < y:  # A back edge leaves below its source, and comes down on its target.
+            below, above = y + half / 2, to_y - half
+            lane = self._lane(min(source[0], target[0]), above, below)
+            return f"{start}V{below:.0f}H{lane:.0f}V{above:.0f}H{to_x - half:.0f}V{to_y:.0f}"
+        top, bottom = y + _ROW_GAP, to_y - _ROW_GAP
+        if bottom <= top:
+            return start + bend(x, y, to_x, to_y)
+        lane = self._lane((x + to_x) / 2, top, bottom)
+        return f"{start}{bend(x, y, lane, top)}V{bottom:.0f}{bend(lane, bottom, to_x, to_y)}"
+
+    def _lane(self, wanted: float, top: float, bottom: float) -> float:
+        beside = [(x, x + w) for x, y, w, h in self._taken if y < bottom and y + h > top]
+        options = [wanted, *(x for left, right in beside for x in (left - _LANE, right + _LANE))]
+        free = (
+            x
+            for x in sorted(options, key=lambda x: abs(x - wanted))
+            if x > 0 and not any(left - _LANE < x < right + _LANE for left, right in beside)
+        )
+        lane = next(free)
+        self._taken.append((lane, top, 0, bottom - top))
+        return lane
+
+    @property
+    def right(self) -> float:
+        return max((x + width for x, _, width, _ in self._taken), default=0) + _LANE
+
+
+def _edge(path: str, style: str) -> str:
     return (
         f'<g stroke="#888"><path d="{path}" fill="none" {style} '
         'marker-end="url(#jaxflow-arrow)"/></g>'

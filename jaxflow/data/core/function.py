@@ -7,7 +7,6 @@ loop would change meaning. Instead the trace is kept, and the arrays it closes o
 import contextlib
 import dataclasses
 import dis
-import functools
 import inspect
 import weakref
 from collections.abc import Hashable
@@ -18,7 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxflow._tracing import AnyFunction, once_per_function, varying_axes
+from jaxflow._tracing import (
+    AnyFunction,
+    once_per_function,
+    varying_axes,
+    with_constants_as_arguments,
+)
 from jaxflow.data.core.arrays import narrowed
 from jaxflow.data.core.outline import Node
 from jaxflow.data.core.pytree import pytree, static
@@ -116,10 +120,7 @@ def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
                 f"{verb}: the function returned {result!s:.100}. Return at least one array."
             )
         constants = [jnp.asarray(x) for x in closed.consts]
-        # The same computation, with the constants as its first arguments.
-        jaxpr = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
-            constants, *jax.tree.leaves(arguments.tree())
-        )
+        jaxpr = with_constants_as_arguments(closed)
         on_mesh = any(isinstance(x, jax.Array) and _explicit(x) for x in closed.consts)
         program = Program(jaxpr, Spec.of(result), mesh, on_mesh, weakref.ref(function))
         traces.functions[context] = Function(program, constants)
