@@ -4,7 +4,9 @@ import itertools
 import multiprocessing
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +18,23 @@ from benchmarks.workloads import Workload, fetch_step
 
 SIZES = (1_000_000, 10_000_000)
 PROCESSES = 5
+
+IMPORT = """if True:
+    import time, jax
+    times = [time.perf_counter()]
+    import jaxflow as jf
+    times.append(time.perf_counter())
+    jf.data, jf.control
+    print(times[1] - times[0], time.perf_counter() - times[1])"""
+
+
+def imports() -> None:
+    """After JAX's own, and with bytecode cached, as pip leaves it."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={folder}", "-c", IMPORT]
+        runs = [subprocess.check_output(command).split() for _ in range(PROCESSES + 1)][1:]
+    alone, rest = (statistics.median(map(float, times)) * 1e3 for times in zip(*runs, strict=True))
+    print(f"\n`import jaxflow`: {alone:.1f} ms; first use of `data` and `control`: {rest:.0f} ms")
 
 
 def peak_megabytes() -> float:
@@ -64,6 +83,7 @@ def main() -> None:
         medians = (statistics.median(run[name] for run in same_size) for same_size in runs)
         cells = (f"{value:.3f}" if name.endswith(", s") else f"{value:,.0f}" for value in medians)
         print(f"| {name} |", " | ".join(cells), "|")
+    imports()
 
 
 if __name__ == "__main__":
