@@ -33,7 +33,9 @@ class Result(Generic[Carry]):
     """Where a job stands. Steps count from the start of the dataset, across restarts."""
 
     carry: Carry
+    """After the last step done."""
     state: AnyState
+    """The dataset's position. Pass it and `carry` back to `run` to continue."""
     metrics: Any
     """This call's metrics as read-only NumPy arrays: row `i` is from step `first_step + i`."""
     first_step: int
