@@ -298,6 +298,25 @@ def test_a_stream_stops_at_the_first_bad_element_of_any_input():
         assert seen == list(range(39))
 
 
+def test_an_error_that_does_not_recur_costs_a_stream_nothing():
+    class Flaky(Counted):
+        def __getitem__(self, index):
+            if index == 3 and self.broken.pop("once", False):
+                raise OSError("busy")
+            return index
+
+    assert ints(jf.data.from_source(Flaky(99, {"once": True})).take_while(jnp.isreal)) == [
+        *range(99)
+    ]
+
+
+def test_a_memory_map_reaches_host_map_without_a_copy(tmp_path):
+    np.save(tmp_path / "a.npy", ROWS)
+    recording = np.load(tmp_path / "a.npy", mmap_mode="r")
+    source = Counted(2, dict.fromkeys(range(2), recording))
+    assert ints(jf.data.from_source(source).host_map(lambda x: x is recording)) == [1, 1]
+
+
 def test_a_failed_state_never_raises_the_error_of_another():
     ds = jf.data.from_source(source := Counted(9, {1: OSError("first")})).filter(jnp.isreal)
     step = jax.jit(lambda state: ds.next(state)[1])

@@ -178,7 +178,7 @@ def test_narrow_and_headless_files(csv):
 def test_a_file_of_one_column_keeps_its_missing_values(csv):
     values = np.float32([np.nan, 1, np.nan, np.nan, 4, np.nan])
     written = pd.Series(values, name="y").to_csv(index=False)
-    for contents in written, f'""\n{written}\n\n':
+    for contents in written, '""\n' * 40_000 + f"{written}\n\n":
         assert_columns(csv(contents), {"y": values})
 
 
@@ -189,6 +189,10 @@ def test_a_given_vocabulary_decides_the_codes(csv):
     assert columns_of(csv("s\na\nb\n", categorical={"s": ["b", "a"]}))["s"].tolist() == [1, 0]
     with pytest.raises(ValueError, match=r"'s' holds \['d'\], which its vocabulary"):
         csv("s,v\nd,1\n", categorical=train.vocabulary)
+    shops = from_table(
+        pd.DataFrame({0: list("bab"), 1: [1, 2, 3]}), group=0, categorical={0: list("zba")}
+    )
+    assert_columns(shops, {"0": np.int32([2, 1, 1]), "1": np.int32([2, 1, 3])})
     with pytest.raises(ValueError, match="distinct values"):
         csv("s,v\na,1\n", categorical={"s": ["a", "a"]})
 
@@ -199,6 +203,11 @@ def test_frames_with_an_unnamed_index_or_a_word_among_numbers():
     assert_columns(from_table(frame, time="index"), {"x": np.int32([1, 2, 3])})
     with pytest.raises(TypeError, match="Use from_table"):
         jf.data.from_arrays(frame)
+    assert columns_of(from_table(frame.assign(Index=[1, 3, 2]), time="index"))["x"].tolist() == [
+        3,
+        2,
+        1,
+    ]
     frame["y"] = [1.5, "?", 2]
     with pytest.raises(ValueError, match=r"'y', data row 2, is '\?', among numbers"):
         from_table(frame)

@@ -140,13 +140,14 @@ def _vocabularies(categorical: Categorical) -> Mapping[str, Sequence[Any] | None
                 f"the vocabulary of {name!r} is {values!r:.100}. Pass a list of distinct values, "
                 "in the order of their codes."
             )
-    return categorical
+    return {str(name): values for name, values in categorical.items()}
 
 
 def _dataset(
     verb: str, tables: Callable[[Any], list[sql.Table]], shared: tuple[Any, ...], **own: Any
 ) -> Dataset:
     columns, time, group, max_gap, categorical, date_format = shared
+    time, group = (None if name is None else str(name) for name in (time, group))
     if time is None and (max_gap is not None or date_format is not None):
         raise ValueError(f"{verb}: max_gap and date_format need a time column. Name it with time=.")
     with contextlib.closing(sql.connect(verb)) as connection:

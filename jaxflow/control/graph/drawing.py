@@ -1,6 +1,7 @@
 """Draws a graph as SVG, top to bottom, with a box around each frame."""
 
 import html
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _WIDTH, _HEIGHT, _GAP, _ROW_GAP, _MARGIN = 112, 34, 14, 28, 26
 _FILLS = {Kind.PLACEHOLDER: "#d9f0d3", Kind.APPLY: "#ffffff", Kind.IDENTITY: "#ffffff"}
 _CONTROL_FILL = "#fde7c0"
 _LANE = 6
+_MAX_TAKEN = MAX_NODES + 100
 
 _Box = tuple[float, float, float, float]
 """Left, top, width and height."""
@@ -133,7 +135,7 @@ class _Router:
     """An edge that passed behind a node would seem to end there, so long ones get a free lane."""
 
     def __init__(self, nodes: list[_Box]) -> None:
-        self._taken = nodes
+        self._taken, self.right = nodes, 0.0
 
     def path(self, source: _Box, target: _Box, shift: float = 0) -> str:
         x, y = source[0] + _WIDTH / 2 + shift, source[1] + _HEIGHT
@@ -154,20 +156,19 @@ class _Router:
         return f"{start}{bend(x, y, lane, top)}V{bottom:.0f}{bend(lane, bottom, to_x, to_y)}"
 
     def _lane(self, wanted: float, top: float, bottom: float) -> float:
-        beside = [(x, x + w) for x, y, w, h in self._taken if y < bottom and y + h > top]
-        options = [wanted, *(x for left, right in beside for x in (left - _LANE, right + _LANE))]
-        free = (
-            x
-            for x in sorted(options, key=lambda x: abs(x - wanted))
-            if x > 0 and not any(left - _LANE < x < right + _LANE for left, right in beside)
-        )
-        lane = next(free)
-        self._taken.append((lane, top, 0, bottom - top))
+        """The free place nearest to `wanted`."""
+        beside = sorted((x, x + w) for x, y, w, h in self._taken if y < bottom and y + h > top)
+        gaps, start = [], 1.0
+        for left, right in [*beside, (math.inf, math.inf)]:
+            if start <= left - _LANE:
+                gaps.append((start, left - _LANE))
+            start = max(start, right + _LANE)
+        nearest = (min(max(wanted, low), high) for low, high in gaps)
+        lane = min(nearest, key=lambda x: abs(x - wanted))
+        if len(self._taken) < _MAX_TAKEN:  # Beyond that, edges share lanes.
+            self._taken.append((lane, top, 0, bottom - top))
+        self.right = max(self.right, lane + _LANE)
         return lane
-
-    @property
-    def right(self) -> float:
-        return max((x + width for x, _, width, _ in self._taken), default=0) + _LANE
 
 
 def _edge(path: str, style: str) -> str:

@@ -26,6 +26,8 @@ def own_copy(item: Any) -> Any:
         return {key: own_copy(value) for key, value in item.items()}
     if type(item) is list:
         return item.copy() if item and type(item[0]) in (int, float) else list(map(own_copy, item))
+    if isinstance(item, np.memmap) and item.mode == "r":  # It cannot change, and may be huge.
+        return item
     if isinstance(item, np.ndarray | bytearray):
         return item.copy()
     if jax.tree_util.all_leaves([item]):

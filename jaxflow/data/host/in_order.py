@@ -47,13 +47,17 @@ def _call_back(owner: OnHost, lookup: Lookup) -> Any:
         except ReadError as first:
             error = first
         rows = fetch(run, words, np.zeros_like(needed), inputs)
-        good, bad = 0, int(np.argwhere(needed)[-1, 0]) + 1
+        # All of it may be tried once more, since an error that does not recur has no place.
+        end = int(np.argwhere(needed)[-1, 0]) + 1
+        good, bad = 0, end + 1
         while bad - good > 1:
             middle = (good + bad) // 2
             try:
                 rows, good = fetch(run, words, needed & (place < middle), inputs), middle
             except ReadError as earlier:
                 error, bad = earlier, middle
+        if good == end:
+            return rows, np.int32(len(needed)), np.int32(Fault.NONE)
         return rows, np.int32(good), np.int32(remembered(error))
 
     scalar = jax.ShapeDtypeStruct((), jnp.int32)

@@ -160,7 +160,8 @@ class Objects(ItemReader):
 
     def _item(self, index: int) -> Any:
         try:
-            return elements.own_copy(self.source[index])  # It may fill the same buffer again.
+            item = self.source[index]  # Any but a plain sequence may fill the same buffer again.
+            return item if type(self.source) in (list, tuple) else elements.own_copy(item)
         except Exception as error:
             raise elements.failure(self.origin, index, error) from error
 

@@ -9,7 +9,8 @@ _SAMPLE_ROWS = 2000
 def with_index(frame: Any, time: str | None) -> Any:
     """A named index is a column like any other, and `time="index"` names one that is not."""
     frame = frame.to_frame() if frame.ndim == 1 else frame
-    if time == "index" and list(frame.index.names) == [None]:
+    has_column = any(str(name).strip().casefold() == "index" for name in frame.columns)
+    if time == "index" and list(frame.index.names) == [None] and not has_column:
         frame = frame.rename_axis(time)
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named else frame
@@ -17,7 +18,7 @@ def with_index(frame: Any, time: str | None) -> Any:
 
 def require_unmixed(frame: Any, set_aside: list[str | None]) -> None:
     """DuckDB takes a column of numbers for text, and so leaves it out, if one entry is a string."""
-    spared = {name.strip().casefold() for name in set_aside if name is not None}
+    spared = {str(name).strip().casefold() for name in set_aside if name is not None}
     for name, column in frame.items():
         if column.dtype != object or str(name).strip().casefold() in spared:
             continue

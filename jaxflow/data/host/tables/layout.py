@@ -56,7 +56,7 @@ def _of_width(
     names, table.first_row = _header(table, rows, header)
     table.columns = [Column(name, cell, "CELL") for name, cell in zip(names, cells, strict=False)]
     if len(names) == 1:
-        _keep_quoted_blanks(table, len(head))
+        _keep_quoted_blanks(table)
     beyond = (f"trim({cell}) > ''" for cell in cells[len(names) :])
     excess = " OR ".join([*beyond, f"{cells[-1]} IS NOT NULL"])  # DuckDB drops any after that.
     last = cells[len(names) - 1]
@@ -67,12 +67,13 @@ def _of_width(
     return table
 
 
-def _keep_quoted_blanks(table: Table, depth: int) -> None:
+def _keep_quoted_blanks(table: Table) -> None:
     """In a file of one column, writers spell a missing value "" to tell it from a blank line."""
     table.source += " OR (c0 = '' AND c1 IS NULL)"
-    head = table.query(["c0 = '' AND c1 IS NULL"], f"LIMIT {16 * depth}").fetchall()
-    filled = [number for number, (is_blank,) in enumerate(head) if not is_blank]
-    table.first_row = table.first_row and filled[table.first_row - 1] + 1
+    if table.first_row:  # It was counted without them.
+        blanks = iter(table.query(["c0 = '' AND c1 IS NULL"]).fetchone, None)
+        filled = (number for number, (is_blank,) in enumerate(blanks, 1) if not is_blank)
+        table.first_row = next(itertools.islice(filled, table.first_row - 1, None))
 
 
 def _dialect(connection: Any, parameters: dict[str, Any], delimiter: str | None) -> tuple[str, int]:

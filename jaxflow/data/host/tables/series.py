@@ -25,10 +25,8 @@ def arranged(tables: Sequence[Table], options: Options, max_gap: Any, by_file: b
                 f"{tables[0].label} has {list(parts[0].numbers)}. Choose some with columns=."
             )
     result = {name: _joined([part.numbers[name] for part in parts]) for name in parts[0].numbers}
-    coded = {
-        name: _coded(name, [part.labels[name] for part in parts], options.categorical.get(name))
-        for name in parts[0].labels
-    }
+    labels = {name: [part.labels[name] for part in parts] for name in parts[0].labels}
+    coded = {name: _coded(name, labels[name], given) for name, given in options.categorical.items()}
     result |= {name: coded[name][0] for name in options.categorical}
     if not result:
         names = [column.name for column in tables[0].columns]
@@ -38,7 +36,8 @@ def arranged(tables: Sequence[Table], options: Options, max_gap: Any, by_file: b
         )
     sizes = [len(part.rows) for part in parts]
     groups = np.repeat(np.arange(len(parts)), sizes) if by_file else None
-    groups = groups if options.group is None else coded[options.group][0]
+    if options.group is not None:  # In sorted order, whatever its vocabulary.
+        groups = _coded(options.group, labels[options.group], None)[0]
     gap = None if max_gap is None else times.in_units(tables[0], max_gap, parts[0].is_clock)
     order, lengths = _one_arrangement(tables, parts, options, groups, gap)
     vocabulary = {name: coded[name][1] for name in options.categorical}
