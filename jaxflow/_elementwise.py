@@ -41,6 +41,16 @@ def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
     return value * factor
 
 
+def is_same_or_wider_kind(dtype: Any, than: Any) -> bool:
+    """In the order boolean, integer, float, complex. False if either is none of those."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    own, other = (
+        next((n for n, kind in enumerate(kinds) if jnp.issubdtype(x, kind)), np.nan)
+        for x in (dtype, than)
+    )
+    return own >= other
+
+
 def is_key(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 

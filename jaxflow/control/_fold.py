@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 
 from jaxflow._carry import require_unchanged
 from jaxflow._interrupts import interrupts_kept
@@ -13,7 +12,7 @@ from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data.core import wide
+from jaxflow.data.core import ends, wide
 from jaxflow.data.core.arguments import MAX_COUNT, function, integer_scalar
 from jaxflow.data.core.placing import placed_for, replicate
 from jaxflow.data.core.spec import Element
@@ -59,7 +58,7 @@ def fold(
     if isinstance(operator, Stream):
         return _over_stream(step, carry, operator, state, limit)
     if start + limit > outline.size and outline.endless:
-        raise reading.past_the_end("fold", outline)
+        raise ends.past_the_end("fold", outline.size, outline.endless)
     if _reading.is_on_host(operator) and start < (end := min(start + int(limit), outline.size)):
         return _reading_ahead(step, carry, operator, start, end)
     return _in_one_call(step, carry, operator, state, limit)
@@ -93,14 +92,14 @@ def _reading_ahead(
     loader, carry = Loader(operator, end), tie(carry)
     while position < end:
         try:
-            plans, _, stop = loader.block_from(position)
+            block = loader.block_from(position)
         except ReadError as error:
             error.result = untie(carry), reading.state_at(operator, position)
             raise
-        span = replicate(np.array([0, stop - position], np.int32), operator.sharding)
+        span = block.span(operator, position, block.stop)
         # Waiting keeps blocks from piling up behind a slow step.
-        carry = jax.block_until_ready(_compiled(step).loaded(carry, operator, plans, span))
-        position = stop
+        carry = jax.block_until_ready(_compiled(step).loaded(carry, operator, block.plans, span))
+        position = block.stop
     return untie(carry), reading.state_at(operator, end)
 
 

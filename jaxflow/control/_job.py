@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 
 from jaxflow._html import as_html
 from jaxflow._interrupts import interrupts_deferred
@@ -17,7 +16,7 @@ from jaxflow.control._parts import Parts, placed_with, settle
 from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
 from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data.core import wide
+from jaxflow.data.core import ends, wide
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.spec import Spec, path_name
 from jaxflow.data.host.loading import Block, Loader
@@ -97,7 +96,7 @@ class Job:
         (step, parts, state), operator = self.done, self._operator
         if isinstance(operator, Operator):
             if step == operator.size:
-                raise reading.past_the_end("run", operator.outline)
+                raise ends.past_the_end("run", operator.outline.size, operator.outline.endless)
             steps = min(steps, operator.size - step)
             if _reading.is_on_host(operator):
                 return self._advance_loaded(operator, steps)
@@ -121,12 +120,9 @@ class Job:
         self._loader = self._loader or Loader(operator)
         if self._block is None or step == self._block.stop:
             self._block = self._loader.block_from(step)
-        plans, start, stop = self._block
-        steps = min(steps, stop - step)
-        span = replicate(
-            np.array([step - start, step - start + steps], np.int32), operator.sharding
-        )
-        parts, rows = self._compiled.loaded_chunk(parts, operator, plans, span)
+        steps = min(steps, self._block.stop - step)
+        span = self._block.span(operator, step, step + steps)
+        parts, rows = self._compiled.loaded_chunk(parts, operator, self._block.plans, span)
         state = reading.state_at(operator, step + steps)
         self._log.write(step - self.first_step, steps, rows)
         self.done = _Done(step + steps, jax.block_until_ready(parts), state)

@@ -15,9 +15,9 @@ from jaxflow.control._progress import Progress
 from jaxflow.control._team import Team
 from jaxflow.data._dataset import Dataset, operator_of
 from jaxflow.data._reading import AnyState
+from jaxflow.data.core import ends
 from jaxflow.data.core.arguments import flag, function, whole_number
 from jaxflow.data.core.spec import Element
-from jaxflow.data.indexed import reading
 from jaxflow.data.streams.base import Stream
 from jaxflow.errors import CheckpointError, Interrupted
 
@@ -64,7 +64,7 @@ def run(
     if until_step is not None:
         until_step = whole_number("run", "until_step", until_step)
         if outline.endless and until_step > outline.size:
-            raise reading.past_the_end("run", outline)
+            raise ends.past_the_end("run", outline.size, outline.endless)
         last_step = min(until_step, outline.size)
 
     team = Team((carry, operator, ds.init()))

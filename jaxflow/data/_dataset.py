@@ -257,7 +257,7 @@ class Dataset:
             whole = _verbs.indexed_only("shuffle", self._operator)
             return self._then(order.shuffle(whole, words), stage("shuffle", key=words))
         size = whole_number("shuffle", "buffer_size", buffer_size, minimum=1)
-        last = stage("buffered_shuffle", key=words, buffer_size=size)
+        last = stage("buffered_shuffle", called="shuffle", key=words, buffer_size=size)
         return self._then(_verbs.buffered_shuffle(self._operator, words, size), last)
 
     def repeat(self, count: int | None = None) -> "Dataset":

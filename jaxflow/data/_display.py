@@ -19,7 +19,6 @@ _MAX_ROWS = 30
 _NOT_SHOWN = {"spec", "boundaries", "input", "inputs", "carry"}
 _DEFAULTS = [("segments", 1), ("shift", 1), ("stride", 1), ("context", 0)]
 _SOURCES = {"source", "range", "iterable", "unfold"}
-_CALLED = {"iterable": "from_iterable", "buffered_shuffle": "shuffle"}
 
 
 def annotated(recipe: Recipe, pipeline: Pipeline) -> Recipe:
@@ -75,7 +74,7 @@ def _branches(recipe: Recipe) -> list[str]:
 
 def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
     outline, is_stream = stage.made
-    verb = stage.called or _CALLED.get(stage.verb, stage.verb)
+    verb = stage.called or stage.verb
     hidden = _NOT_SHOWN | {"length"} if stage.verb == "source" else _NOT_SHOWN
     settings = [
         f"{name}={value!r}"

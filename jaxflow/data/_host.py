@@ -103,7 +103,7 @@ def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) ->
             )
         make = functools.partial(iter, make)
     stream = iterables.from_iterable(make)
-    return assembled(stream, (stage("iterable", spec=stream.outline.spec),))
+    return assembled(stream, (stage("iterable", called="from_iterable", spec=stream.outline.spec),))
 
 
 def _source(verb: str, outline: Outline, reader: readers.Reader) -> Dataset:

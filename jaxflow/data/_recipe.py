@@ -48,10 +48,12 @@ class Stage:
 Recipe = tuple[Stage, ...]
 
 
-def stage(verb: str, function: AnyFunction | None = None, /, **settings: Any) -> Stage:
+def stage(
+    verb: str, function: AnyFunction | None = None, /, called: str | None = None, **settings: Any
+) -> Stage:
     words = {k: v for k, v in settings.items() if isinstance(v, jax.Array | np.ndarray)}
     fixed = tuple((k, v) for k, v in settings.items() if k not in words)
-    return Stage(verb, fixed, words, None if function is None else Pinned(function))
+    return Stage(verb, fixed, words, None if function is None else Pinned(function), called=called)
 
 
 def source_stage(verb: str, source: Operator, vocabulary: Mapping[str, Any] | None = None) -> Stage:

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import is_same_or_wider_kind
 from jaxflow.control.graph.nodes import is_static
+from jaxflow.data.core.spec import fits
 
 Shape = tuple[int | None, ...]
 """`None` matches any size."""
@@ -48,28 +50,16 @@ class Feed:
         return _converted(self.name, leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def fits(actual: tuple[int, ...], shape: Shape | None) -> bool:
-    """Whether an array's shape is one that `shape` allows. `None` allows any."""
-    if shape is None:
-        return True
-    sizes = zip(shape, actual, strict=False)
-    return len(actual) == len(shape) and all(size in (None, own) for size, own in sizes)
-
-
 def _converted(name: str, value: Any, dtype: Any) -> Any:
     on_device = isinstance(value, jax.Array)
     array = value if on_device else np.asarray(value)
     if array.dtype == dtype and not (on_device and jax.typeof(array).weak_type):
         return array
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
-    own, wanted = (
-        next((n for n, kind in enumerate(kinds) if jnp.issubdtype(x, kind)), np.nan)
-        for x in (array.dtype, dtype)
-    )
     to_integer = jnp.issubdtype(dtype, jnp.integer)
     traced = isinstance(array, jax.core.Tracer)
     may_wrap = traced and to_integer and not np.can_cast(array.dtype, dtype)
-    if not own <= wanted or (may_wrap and not jax.typeof(array).weak_type):
+    narrows = not is_same_or_wider_kind(dtype, array.dtype)
+    if narrows or (may_wrap and not jax.typeof(array).weak_type):
         raise TypeError(
             f"Input {name!r} has dtype {array.dtype}, but the graph takes {dtype}. Convert it."
         )

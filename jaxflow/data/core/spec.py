@@ -78,6 +78,14 @@ def require_same(verb: str, noun: str, specs: list[Spec]) -> None:
             )
 
 
+def fits(actual: tuple[int, ...], shape: tuple[int | None, ...] | None) -> bool:
+    """Whether an array's shape is one that `shape` allows. `None` allows any shape, or any size."""
+    if shape is None:
+        return True
+    sizes = zip(shape, actual, strict=False)
+    return len(actual) == len(shape) and all(size in (None, own) for size, own in sizes)
+
+
 def spec_mismatch(verb: str, element_spec: Element, actual: Spec) -> str | None:
     """TensorFlow's check of output types and shapes: nesting aside, and `None` for any size."""
     wanted = jax.tree.leaves(element_spec)
@@ -87,9 +95,7 @@ def spec_mismatch(verb: str, element_spec: Element, actual: Spec) -> str | None:
             "dataset's element_spec."
         )
     if len(wanted) == len(actual.leaves) and all(
-        leaf.dtype == dtype
-        and len(leaf.shape) == len(shape)
-        and all(size in (None, own) for size, own in zip(leaf.shape, shape, strict=True))
+        leaf.dtype == dtype and fits(shape, tuple(leaf.shape))
         for leaf, (shape, dtype) in zip(wanted, actual.leaves, strict=True)
     ):
         return None

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._elementwise import is_same_or_wider_kind
 from jaxflow.data.core.arrays import aligned_empty, copy_checked, is_numeric
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.errors import ReadError
-
-_KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
 
 
 def _as_arrays(item: Any) -> Element:
@@ -84,11 +82,9 @@ def _fits(leaf: np.ndarray[Any, Any], expected: tuple[Any, Any]) -> bool:
     shape, dtype = expected
     if leaf.shape != shape:
         return False
-    return leaf.dtype == dtype or (is_numeric(leaf.dtype) and _kind(leaf.dtype) <= _kind(dtype))
-
-
-def _kind(dtype: Any) -> int:
-    return next(number for number, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
+    return leaf.dtype == dtype or (
+        is_numeric(leaf.dtype) and is_same_or_wider_kind(dtype, leaf.dtype)
+    )
 
 
 def unreadable(message: str, index: int) -> ReadError:

@@ -10,7 +10,7 @@ from jaxflow.data.core.pytree import pytree
 from jaxflow.data.host.operators import Loaded, OnHost, owners_in
 from jaxflow.data.indexed.base import Lookup, Plan, is_lookup, only_where
 from jaxflow.data.streams.base import places
-from jaxflow.data.streams.faults import Fault, remembered
+from jaxflow.data.streams.faults import Fault, call_back, remembered
 from jaxflow.data.streams.sources import InOrder
 from jaxflow.errors import ReadError
 
@@ -27,7 +27,7 @@ class HostInOrder(InOrder):
             inner = jax.tree.map(loaded, lookup.inner, is_leaf=is_lookup)
             lookup = Lookup(lookup.index, lookup.needed, inner, lookup.owner, lookup.run)
             lookup = only_where(places(len(lookup.needed)) < count, lookup)
-            rows, readable, failure = _call_back(owners[lookup.owner], lookup)
+            rows, readable, failure = _read(owners[lookup.owner], lookup)
             count, fault = jnp.minimum(count, readable), jnp.where(failure > 0, failure, fault)
             return Loaded(rows)
 
@@ -35,7 +35,7 @@ class HostInOrder(InOrder):
         return plans, count, fault
 
 
-def _call_back(owner: OnHost, lookup: Lookup) -> Any:
+def _read(owner: OnHost, lookup: Lookup) -> Any:
     """The rows, how many along the first axis precede one that cannot be read, and its fault."""
     fetch, run = owner.without_arrays().fetch, lookup.run
 
@@ -60,9 +60,5 @@ def _call_back(owner: OnHost, lookup: Lookup) -> Any:
             return rows, np.int32(len(needed)), np.int32(Fault.NONE)
         return rows, np.int32(good), np.int32(remembered(error))
 
-    scalar = jax.ShapeDtypeStruct((), jnp.int32)
-    shapes, inputs = owner.shapes(lookup), jax.lax.stop_gradient(owner.from_device(lookup))
-    arguments = lookup.index, lookup.needed, inputs
-    return jax.pure_callback(
-        longest_prefix, (shapes, scalar, scalar), *arguments, vmap_method="sequential"
-    )
+    inputs = jax.lax.stop_gradient(owner.from_device(lookup))
+    return call_back(longest_prefix, owner.shapes(lookup), lookup.index, lookup.needed, inputs)

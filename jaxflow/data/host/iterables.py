@@ -22,7 +22,7 @@ from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.host import elements, operators, readers, workers
 from jaxflow.data.streams.base import Past, Pulled, Stateful, Stream, following
-from jaxflow.data.streams.faults import Fault, remembered
+from jaxflow.data.streams.faults import Fault, call_back, remembered
 from jaxflow.errors import ReadError
 
 _KEPT_BYTES = 64 * 2**20
@@ -134,12 +134,6 @@ def _filled(
     return jax.tree.unflatten(spec.structure, columns), np.int32(count), np.int32(fault)
 
 
-def _call_back(function: AnyFunction, spec: Spec, room: int, *arguments: Any) -> Any:
-    scalar = jax.ShapeDtypeStruct((), jnp.int32)
-    shapes = spec.tree(room), scalar, scalar
-    return jax.pure_callback(function, shapes, *arguments, vmap_method="sequential")
-
-
 @pytree
 class FromIterable(Stream):
     """The state is the position."""
@@ -178,7 +172,7 @@ class FromIterable(Stream):
 
             return _filled(spec, room, start, len(items), compute, error)
 
-        block, count, fault = _call_back(read, spec, room, state, epoch, want)
+        block, count, fault = call_back(read, spec.tree(room), state, epoch, want)
         return Pulled(block, count, wide.plus(state, count), fault)
 
 
@@ -206,7 +200,7 @@ class HostMap(Stateful):
 
         inputs, count, inner, fault = self.upstream.pull(state[1], epoch, want, room)
         inputs = jax.lax.stop_gradient(inputs)
-        block, count, failed = _call_back(apply, spec, room, state[0], inputs, count)
+        block, count, failed = call_back(apply, spec.tree(room), state[0], inputs, count)
         fault = jnp.where(failed > 0, failed, fault)
         return Pulled(block, count, (wide.plus(state[0], count), inner), fault)
 

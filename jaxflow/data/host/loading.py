@@ -34,6 +34,11 @@ class Block(NamedTuple):
     start: int
     stop: int
 
+    def span(self, operator: Operator, first: int, end: int) -> jax.Array:
+        """Those positions as places in this block, for `fold_loaded`."""
+        places = np.array([first - self.start, end - self.start], np.int32)
+        return replicate(places, operator.sharding)
+
 
 @functools.partial(jax.jit, static_argnums=3)
 def _plan(operator: Operator, position: jax.Array, count: jax.Array, room: int) -> Plan:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from jaxflow._elementwise import row
-from jaxflow.data.core import wide
-from jaxflow.data.core.budget import MAX_BLOCK, affordable
+from jaxflow.data.core import ends, wide
+from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, affordable
 from jaxflow.data.core.iterator import Iterator, refuse_in_trace
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.spec import Element
@@ -41,7 +41,9 @@ class IndexedIterator(Iterator):
             pass
         if not self._ready:
             if self._operator.outline.endless:
-                raise reading.past_the_end("iterate", self._operator.outline)
+                raise ends.past_the_end(
+                    "iterate", self._operator.outline.size, self._operator.outline.endless
+                )
             raise StopIteration
         self._consumed += 1
         return self._ready.popleft()
@@ -64,7 +66,8 @@ class IndexedIterator(Iterator):
 
 @jax.jit
 def _fetch_block(operator: Operator, position: jax.Array) -> list[Element]:
-    at_most = affordable(_BLOCK_OPERATIONS, blocks.cost(operator).operations, MAX_BLOCK)
-    count = blocks.room(operator, at_most)
+    cost = blocks.cost(operator)
+    count = affordable(_BLOCK_OPERATIONS, cost.operations, min(operator.size, MAX_BLOCK))
+    count = affordable(BLOCK_BYTES, cost.nbytes, count)
     plans = blocks.plan_from(operator, position, count)
     return [operator.assemble(row(plans, number), 0) for number in range(count)]

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import is_tracing
-from jaxflow.data.core import wide
+from jaxflow.data.core import ends, wide
 from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.masked import poison_unless
-from jaxflow.data.core.outline import ENDLESS_REMEDY, Outline
+from jaxflow.data.core.outline import Outline
 from jaxflow.data.core.placing import placed_for, replicate
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
@@ -64,7 +64,7 @@ def consumed(verb: str, outline: Outline, state: State) -> int:
         raise TypeError(f"{verb}: the state is traced. Return it from the compiled code first.")
     position = wide.int_of(state.position)
     if jax.device_get(state.overrun):
-        raise overran(verb, outline)
+        raise ends.overran(verb, outline.size, outline.endless)
     if position > outline.size:
         raise OutOfRangeError(
             f"{verb}: the state is at element {position:,}, but this dataset has "
@@ -73,28 +73,11 @@ def consumed(verb: str, outline: Outline, state: State) -> int:
     return position
 
 
-def overran(verb: str, outline: Outline) -> OutOfRangeError:
-    return OutOfRangeError(
-        f"{verb}: compiled code read past the end of this dataset with this state, and got "
-        f"poison (NaN or extreme integers) instead of data. {_extent(outline)}"
-    )
-
-
-def past_the_end(verb: str, outline: Outline) -> OutOfRangeError:
-    return OutOfRangeError(f"{verb}: no element is left. {_extent(outline)}")
-
-
-def _extent(outline: Outline) -> str:
-    if outline.endless:
-        return f"This endless dataset can count {outline.size:,} elements. {ENDLESS_REMEDY}"
-    return f"It has {outline.size:,} elements: stop when done(state), or use repeat()."
-
-
 def next_element(operator: Operator, state: State) -> tuple[Element, State]:
     if is_tracing():
         require_state("next", state)
     elif consumed("next", operator.outline, state) == operator.size:
-        raise past_the_end("next", operator.outline)
+        raise ends.past_the_end("next", operator.outline.size, operator.outline.endless)
     return fetch(operator, placed_for(operator, state))
 
 

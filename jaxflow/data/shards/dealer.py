@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxflow._tracing import AnyFunction
+from jaxflow.data.core import ends
 from jaxflow.data.core.outline import Node
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.indexed import reading
 from jaxflow.data.shards.state import WORDS, Positions, ShardState, known, remember
 from jaxflow.errors import OutOfRangeError
 
@@ -112,7 +112,7 @@ class Dealer(abc.ABC, Generic[P]):
         return positions
 
     def overran(self, verb: str, state: ShardState) -> Exception:
-        return reading.overran(verb, self.pipeline.outline)
+        return ends.overran(verb, self.pipeline.outline.size, self.pipeline.outline.endless)
 
     def require_within(self, index: int, size: int) -> None:
         if index >= size:

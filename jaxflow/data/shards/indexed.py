@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from jaxflow.data.core import wide
+from jaxflow.data.core import ends, wide
 from jaxflow.data.core.masked import pad, poison_unless
 from jaxflow.data.core.placing import part_on
 from jaxflow.data.core.pytree import pytree
@@ -37,7 +37,7 @@ class IndexedDealer(Dealer[Operator]):
     def round(self, verb: str, state: ShardState) -> tuple[Element, ShardState] | None:
         before, outline = self.positions(verb, state), self.pipeline.outline
         if outline.endless and max(before.indices) >= outline.size:
-            raise reading.past_the_end(verb, outline)
+            raise ends.past_the_end(verb, outline.size, outline.endless)
         if before.lowest >= outline.size:
             return None
         element, after = self.fetch(state)
@@ -48,7 +48,7 @@ class IndexedDealer(Dealer[Operator]):
         return self.positions("done", state).lowest >= outline.size and not outline.endless
 
     def past_the_end(self, state: ShardState) -> OutOfRangeError:
-        return reading.past_the_end("next", self.pipeline.outline)
+        return ends.past_the_end("next", self.pipeline.outline.size, self.pipeline.outline.endless)
 
     def element_at(self, state: ShardState, index: int) -> tuple[Element, None]:
         self.require_within(index, self.pipeline.size)

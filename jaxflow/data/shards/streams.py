@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflow._elementwise import row
 from jaxflow._interrupts import interrupts_kept
-from jaxflow.data.core import wide
+from jaxflow.data.core import ends, wide
 from jaxflow.data.core.masked import pad, poison_unless
 from jaxflow.data.core.placing import part_on
 from jaxflow.data.core.pytree import pytree
@@ -46,11 +46,13 @@ class StreamDealer(Dealer[Stream]):
 
     def past_the_end(self, state: ShardState) -> OutOfRangeError:
         reached = jax.device_get(state.streams.position)
-        return faults.past_the_end("next", max(map(wide.int_of, reached)))
+        return ends.past_the_end("next", max(map(wide.int_of, reached)))
 
     def overran(self, verb: str, state: ShardState) -> Exception:
         _raise_for_faults(verb, state)
-        return faults.overran(verb, wide.int_of(jax.device_get(state.streams.position)[0]))
+        return ends.overran(
+            verb, wide.int_of(jax.device_get(state.streams.position)[0]), noun="stream"
+        )
 
     def element_at(self, state: ShardState, index: int) -> tuple[Element, Any]:
         count = len(self.devices)

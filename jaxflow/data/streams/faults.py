@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
-from jaxflow.data.core import wide
+from jaxflow._tracing import AnyFunction
+from jaxflow.data.core import ends, wide
 from jaxflow.data.core.outline import ENDLESS_REMEDY
-from jaxflow.errors import OutOfRangeError, ReadError, StreamError
+from jaxflow.errors import ReadError, StreamError
 
 SEARCH_ELEMENTS = 2**24
 SEARCH_BYTES = 2**30
@@ -53,6 +54,13 @@ def remembered(error: Exception) -> int:
     return fault
 
 
+def call_back(function: AnyFunction, shapes: Any, *arguments: Any) -> Any:
+    """Runs on the host a function that returns a block, how much of it is good, and a fault."""
+    scalar = jax.ShapeDtypeStruct((), "int32")
+    results = shapes, scalar, scalar
+    return jax.pure_callback(function, results, *arguments, vmap_method="sequential")
+
+
 def raise_for(verb: str, fault: Any, position: Any) -> None:
     if code := int(jax.device_get(fault)):
         count = wide.int_of(position)
@@ -62,22 +70,7 @@ def raise_for(verb: str, fault: Any, position: Any) -> None:
                 "again from an earlier state, to see why."
             )
         if code == Fault.OVERRUN:
-            raise overran(verb, count)
+            raise ends.overran(verb, count, noun="stream")
         raise StreamError(
             f"{verb}: the stream failed after {count:,} elements: {_REASONS[Fault(code)]}"
         )
-
-
-def overran(verb: str, count: int) -> OutOfRangeError:
-    return OutOfRangeError(
-        f"{verb}: compiled code read past the end of this stream with this state, and got "
-        f"poison (NaN or extreme integers) instead of data. {_extent(count)}"
-    )
-
-
-def past_the_end(verb: str, count: int) -> OutOfRangeError:
-    return OutOfRangeError(f"{verb}: no element is left. {_extent(count)}")
-
-
-def _extent(count: int) -> str:
-    return f"It has {count:,} elements: stop when done(state), or use repeat()."

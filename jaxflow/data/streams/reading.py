@@ -12,14 +12,14 @@ from jaxflow._elementwise import row
 from jaxflow._interrupts import interrupts_kept
 from jaxflow._loop import loop
 from jaxflow._tracing import is_tracing
-from jaxflow.data.core import wide
+from jaxflow.data.core import ends, wide
 from jaxflow.data.core.budget import affordable
 from jaxflow.data.core.masked import poison_unless
 from jaxflow.data.core.placing import placed_for
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.indexed.reading import shown
 from jaxflow.data.streams.base import Stream, number
-from jaxflow.data.streams.faults import Fault, past_the_end, raise_for
+from jaxflow.data.streams.faults import Fault, raise_for
 
 Carry = TypeVar("Carry")
 
@@ -114,7 +114,7 @@ def next_element(stream: Stream, state: StreamState) -> tuple[Element, StreamSta
         return _fetch(stream, placed_for(stream, state))
     element, following, ended = _fetch_checked("next", stream, state)
     if ended:
-        raise past_the_end("next", wide.int_of(state.position))
+        raise ends.past_the_end("next", wide.int_of(state.position))
     return element, following
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.control.graph.feeding import fits
 from jaxflow.control.graph.nodes import plain
 from jaxflow.control.graph.tensorflow.table import as_indices, integer, integers, op, static
+from jaxflow.data.core.spec import fits
 from jaxflow.errors import GraphError
 
 

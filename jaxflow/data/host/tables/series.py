@@ -25,9 +25,10 @@ def arranged(tables: Sequence[Table], options: Options, max_gap: Any, by_file: b
                 f"{tables[0].label} has {list(parts[0].numbers)}. Choose some with columns=."
             )
     result = {name: _joined([part.numbers[name] for part in parts]) for name in parts[0].numbers}
-    labels = {name: [part.labels[name] for part in parts] for name in parts[0].labels}
-    coded = {name: _coded(name, labels[name], given) for name, given in options.categorical.items()}
-    result |= {name: coded[name][0] for name in options.categorical}
+    coded = {name: _coded([part.labels[name] for part in parts]) for name in parts[0].labels}
+    vocabulary = {}
+    for name, given in options.categorical.items():
+        result[name], vocabulary[name] = _recoded(name, *coded[name], given)
     if not result:
         names = [column.name for column in tables[0].columns]
         raise ValueError(
@@ -36,11 +37,9 @@ def arranged(tables: Sequence[Table], options: Options, max_gap: Any, by_file: b
         )
     sizes = [len(part.rows) for part in parts]
     groups = np.repeat(np.arange(len(parts)), sizes) if by_file else None
-    if options.group is not None:  # In sorted order, whatever its vocabulary.
-        groups = _coded(options.group, labels[options.group], None)[0]
+    groups = groups if options.group is None else coded[options.group][0]
     gap = None if max_gap is None else times.in_units(tables[0], max_gap, parts[0].is_clock)
     order, lengths = _one_arrangement(tables, parts, options, groups, gap)
-    vocabulary = {name: coded[name][1] for name in options.categorical}
     return Series(
         {k: x if order is None else x[order] for k, x in result.items()}, lengths, vocabulary
     )
@@ -50,19 +49,28 @@ def _joined(arrays: list[Array]) -> Array:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
-def _coded(name: str, parts: list[Any], given: Sequence[Any] | None) -> tuple[Array, Any]:
-    """Codes into the given values, or else the sorted ones. A missing value is None, and last."""
+def _coded(parts: list[Any]) -> tuple[Array, tuple[Any, ...]]:
+    """Codes into the sorted values. A missing value is None, and comes last."""
     values = [None if x == "" or x != x else x for part in parts for x in part.tolist()]
     distinct: set[Any] = set(values)
-    own = (*sorted(distinct - {None}), *[None] * (None in distinct))
-    vocabulary = own if given is None else tuple(given)
+    vocabulary = (*sorted(distinct - {None}), *[None] * (None in distinct))
     codes = {value: code for code, value in enumerate(vocabulary)}
-    if unknown := [value for value in own if value not in codes]:
+    return np.fromiter(map(codes.__getitem__, values), np.int32, len(values)), vocabulary
+
+
+def _recoded(
+    name: str, codes: Array, own: tuple[Any, ...], given: Sequence[Any] | None
+) -> tuple[Array, tuple[Any, ...]]:
+    """The same values as codes into the user's vocabulary, if there is one."""
+    if given is None:
+        return codes, own
+    places = {value: code for code, value in enumerate(given)}
+    if unknown := [value for value in own if value not in places]:
         raise ValueError(
-            f"column {name!r} holds {unknown!s:.200}, which its vocabulary {vocabulary!s:.200} "
+            f"column {name!r} holds {unknown!s:.200}, which its vocabulary {tuple(given)!s:.200} "
             "lacks. Add them at the end of it, so that the other codes keep their meaning."
         )
-    return np.fromiter(map(codes.__getitem__, values), np.int32, len(values)), vocabulary
+    return np.array([places[value] for value in own], np.int32)[codes], tuple(given)
 
 
 def _one_arrangement(
