@@ -32,6 +32,11 @@ class Stage:
     called: str | None = static(default=None)
     """For display: what the user called, where handles store another verb."""
 
+    left_out: tuple[str, ...] = static(default=())
+    """For display: the columns of a table that its elements lack."""
+    calendar_gaps: bool = static(default=False)
+    """Whether a table's `max_gap` follows the calendar."""
+
     def fields(self) -> dict[str, Any]:
         """Every setting as a concrete value, in the order that handles store them."""
         fields = dict(self.settings)
@@ -56,14 +61,18 @@ def stage(
     return Stage(verb, fixed, words, None if function is None else Pinned(function), called=called)
 
 
-def source_stage(verb: str, source: Operator, vocabulary: Mapping[str, Any] | None = None) -> Stage:
+def source_stage(
+    verb: str, source: Operator, vocabulary: Mapping[str, Any] | None = None, **details: Any
+) -> Stage:
+    """`details` are further fields of the stage."""
     lengths, digest = source.segments().lengths, None
     if len(lengths) > 1:  # Digested once, here, so that handles take constant time.
         first_bytes = hashlib.sha256(lengths.astype(">i8").tobytes()).digest()[:8]
         digest = tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
     spec = source.outline.spec
     own = stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
-    return dataclasses.replace(own, vocabulary=tuple((vocabulary or {}).items()), called=verb)
+    words = tuple((vocabulary or {}).items())
+    return dataclasses.replace(own, vocabulary=words, called=verb, **details)
 
 
 def vocabulary_of(verb: str, recipe: Recipe) -> dict[str, tuple[Any, ...]]:

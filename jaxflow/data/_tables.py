@@ -12,6 +12,7 @@ from jaxflow.data.host.paths import Paths, files
 from jaxflow.data.host.tables import frames, layout, series, sql
 from jaxflow.data.host.tables.columns import Options
 from jaxflow.data.indexed import sources
+from jaxflow.data.indexed.segments import Segments
 
 Names = str | Sequence[str]
 Categorical = Names | Mapping[str, Sequence[Any]]
@@ -164,7 +165,7 @@ def _dataset(
             raise _unreadable(verb, str(error)) from None
         except ValueError as error:
             raise ValueError(f"{verb}: {error}") from None
-    source = sources.arrays(verb, [result.columns], result.lengths)
+    source = sources.arrays(verb, [result.columns], Segments.of(result.lengths))
     return assembled(source, (source_stage(verb, source, result.vocabulary),))
 
 

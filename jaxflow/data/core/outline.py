@@ -29,6 +29,7 @@ class History(enum.Flag):
     VARIES = enum.auto()  # another epoch gives other elements, or another order
     RESHUFFLES = enum.auto()  # ... because of a shuffle that no endless repeat has absorbed
     CUTS_SHUFFLE = enum.auto()  # take or skip chose from such a shuffle
+    TIMES_REPEAT = enum.auto()  # a table that may hold several series, with no group to say so
     ON_HOST = enum.auto()  # some rows are read or computed by Python
     UNDECODED = enum.auto()  # the elements are not arrays yet
 

@@ -21,6 +21,7 @@ class OneSegment(Unary):
 class ManySegments(Unary):
     lengths: tables.Column
     lent: tables.Column
+    series: tables.Column
 
     def segments(self) -> Segments:
         if isinstance(self.lengths, jax.core.Tracer):
@@ -29,7 +30,7 @@ class ManySegments(Unary):
                 "unknown. Apply this step before passing the dataset into jit, or build the "
                 "dataset inside."
             )
-        return Segments.of(tables.load(self.lengths), tables.load(self.lent))
+        return Segments.of(*map(tables.load, (self.lengths, self.lent, self.series)))
 
 
 @pytree
@@ -47,4 +48,5 @@ def with_segments(verb: str, upstream: Operator, segments: Segments) -> Operator
     outline, listed = derive(verb, [upstream]), segments.listed()
     if len(listed.lengths) == 1:
         return OneSegment(outline, upstream, int(listed.lent[0]))
-    return ManySegments(outline, upstream, tables.store(listed.lengths), tables.store(listed.lent))
+    columns = listed.lengths, listed.lent, listed.series
+    return ManySegments(outline, upstream, *map(tables.store, columns))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Segments:
     """Consecutive non-empty segments that cover `size` elements.
 
     The first `lent[i]` elements of segment `i` are look-back, borrowed from an earlier part.
+    Neighbours with one `series` number are pieces of a series that gaps have cut.
     The last `cycle` segments listed recur until `size` is reached, which cuts the final one
     short; that is how endless data has a finite description.
     """
@@ -32,17 +33,34 @@ class Segments:
     size: int
     lengths: Integers
     lent: Integers
+    series: Integers
     cycle: int = 0
 
     @classmethod
-    def of(cls, lengths: Sequence[int] | Integers, lent: Sequence[int] | Integers = (0,)) -> Self:
+    def of(
+        cls,
+        lengths: Sequence[int] | Integers,
+        lent: Sequence[int] | Integers = (0,),
+        series: Integers | None = None,
+    ) -> Self:
+        """Without `series`, each segment is a series of its own."""
         counts = np.asarray(lengths, np.int64)
+        numbers = np.arange(len(counts)) if series is None else np.asarray(series, np.int64)
         borrowed = np.clip(np.asarray(lent, np.int64), 0, counts)
-        return cls(int(counts.sum()), counts[counts > 0], borrowed[counts > 0])
+        return cls(int(counts.sum()), *(x[counts > 0] for x in (counts, borrowed, numbers)))
 
     @property
     def starts(self) -> Integers:
         return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def begins_series(self) -> np.ndarray[Any, np.dtype[np.bool_]]:
+        """Whether each segment is the first of its series."""
+        return np.diff(self.series, prepend=-1) != 0
+
+    def containing(self, positions: Integers) -> Integers:
+        """The listed segment that each position is in."""
+        return np.searchsorted(self.starts, positions, "right") - 1
 
     @property
     def lead(self) -> int:
@@ -62,7 +80,7 @@ class Segments:
     def listed(self, start: int = 0, stop: int | None = None) -> "Segments":
         """Elements `start` to `stop`, with any cycle written out."""
         stop = self.size if stop is None else stop
-        lengths, lent = self.lengths, self.lent
+        lengths, lent, series = self.lengths, self.lent, self.series
         if self.cycle:
             lead, period = self.lead, self.period
             skipped = max(start - lead, 0) // period * period
@@ -73,12 +91,13 @@ class Segments:
                     f"repeat makes {passes * self.cycle:,} segments here that would have to be "
                     f"listed, and the limit is {MAX_SEGMENTS:,}. Make the windows before repeat."
                 )
-            lengths = np.append(lengths, np.tile(lengths[-self.cycle :], passes))
-            lent = np.append(lent, np.tile(lent[-self.cycle :], passes))
+            lengths, lent, series = (
+                np.append(x, np.tile(x[-self.cycle :], passes)) for x in (lengths, lent, series)
+            )
         begins = np.cumsum(lengths) - lengths
         inside = np.clip(begins, start, stop)
         kept = np.minimum(lengths, stop - begins) - (inside - begins)
-        return Segments.of(np.maximum(kept, 0), lent - (inside - begins))
+        return Segments.of(np.maximum(kept, 0), lent - (inside - begins), series)
 
     def slice(self, start: int, stop: int) -> "Segments":
         if self.cycle:
@@ -93,7 +112,7 @@ class Segments:
         """These listed segments, with those from element `lead` on repeated up to `size`."""
         if size <= self.size:
             return self.listed(0, size)
-        return Segments(size, self.lengths, self.lent, int((self.starts >= lead).sum()))
+        return dataclasses.replace(self, size=size, cycle=int((self.starts >= lead).sum()))
 
     def repeat(self, size: int) -> "Segments":
         if self.cycle and not self.lead and self.size % self.period == 0:
@@ -106,7 +125,8 @@ def chain(parts: Sequence[Segments], size: int) -> Segments:
     listed = [*(part.listed() for part in parts[:-1]), parts[-1]]
     lengths = np.concatenate([part.lengths for part in listed])
     lent = np.concatenate([part.lent for part in listed])
-    return Segments(size, lengths, lent, parts[-1].cycle)
+    series = np.cumsum(np.concatenate([part.begins_series for part in listed])) - 1
+    return Segments(size, lengths, lent, series, parts[-1].cycle)
 
 
 def overlay(layers: Sequence[Segments], size: int) -> Segments:
@@ -118,6 +138,7 @@ def overlay(layers: Sequence[Segments], size: int) -> Segments:
     stop = min(size, lead + math.lcm(*(layer.period for layer in layers)))
     listed = [layer.listed(0, stop) for layer in layers]
     starts = np.unique(np.concatenate([layer.starts for layer in listed]))
-    own = [(x.starts + x.lent)[np.searchsorted(x.starts, starts, "right") - 1] for x in listed]
-    merged = Segments.of(np.diff(starts, append=stop), np.max(own, axis=0) - starts)
+    own = [(x.starts + x.lent)[x.containing(starts)] for x in listed]
+    series = np.sum([np.cumsum(x.begins_series)[x.containing(starts)] for x in listed], axis=0)
+    merged = Segments.of(np.diff(starts, append=stop), np.max(own, axis=0) - starts, series)
     return merged.recurring(lead, size)

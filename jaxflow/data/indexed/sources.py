@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.data.core.arrays import join_rows
-from jaxflow.data.core.outline import Outline
+from jaxflow.data.core.outline import History, Outline
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.wide import u64
@@ -78,11 +78,16 @@ class Range(Operator):
         return Segments.of([self.size])
 
 
-def arrays(verb: str, trees: Sequence[Element], lengths: Any = None) -> Operator:
-    """One segment for each tree, unless `lengths` divides the rows otherwise."""
+def arrays(
+    verb: str,
+    trees: Sequence[Element],
+    segments: Segments | None = None,
+    history: History = History.NONE,
+) -> Operator:
+    """One series for each tree, unless `segments` divides the rows otherwise."""
     tree, own = join_rows(verb, trees)
-    source = Arrays(Outline(sum(own), Spec.of(tree, skip_axes=1)), tree)
-    return with_segments(verb, source, Segments.of(own if lengths is None else lengths))
+    source = Arrays(Outline(sum(own), Spec.of(tree, skip_axes=1), history=history), tree)
+    return with_segments(verb, source, segments or Segments.of(own))
 
 
 def counter(verb: str, size: int, endless: bool = False) -> Operator:

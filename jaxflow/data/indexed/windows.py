@@ -52,7 +52,7 @@ class Shape(NamedTuple):
         """The windows' own segments. One that starts on a lent row counts as lent."""
         counts = self.counts(segments)
         lent = -(-segments.lent // self.shift) * (self.context is None)
-        listed = Segments.of(counts, lent)
+        listed = Segments.of(counts, lent, segments.series)
         if not segments.cycle:
             return listed
         lead = int(counts[: -segments.cycle].sum())
