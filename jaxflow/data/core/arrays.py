@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.data.core.rounding import require_distinct
 from jaxflow.data.core.spec import Element, Spec, require_same
 
 AnyArray = jax.Array | np.ndarray[Any, Any]
@@ -28,7 +29,10 @@ def join_rows(verb: str, trees: Sequence[Element]) -> tuple[Element, list[int]]:
         columns.append([(f"{label} {name}", array) for name, array in arrays.items()])
     require_same(verb, "segment", specs)
     require_row_count(verb, sum(lengths))
-    joined = [_join(pieces) for pieces in zip(*columns, strict=True)]
+    joined = [
+        _join(f"{verb}: {name}", pieces)
+        for name, pieces in zip(arrays, zip(*columns, strict=True), strict=True)
+    ]
     return jax.tree.unflatten(specs[0].structure, joined), lengths
 
 
@@ -127,7 +131,7 @@ def _row_count(label: str, arrays: dict[str, AnyArray]) -> int:
     return int(rows)
 
 
-def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
+def _join(name: str, pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
     arrays = [array for _, array in pieces]
     first = arrays[0]
     if len(arrays) == 1 and isinstance(first, jax.Array):
@@ -147,6 +151,7 @@ def _join(pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
     for culprit, array in pieces:
         copy_checked(culprit, np.asarray(array), joined[start : start + len(array)])
         start += len(array)
+    require_distinct(name, list(map(np.asarray, arrays)), joined)
     placed = isinstance(first, jax.Array) and first.committed and first.is_fully_replicated
     return jax.device_put(joined, getattr(first, "sharding", None) if placed else None)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxflow._elementwise import is_same_or_wider_kind
 from jaxflow.data.core.arrays import aligned_empty, copy_checked, is_numeric
+from jaxflow.data.core.rounding import has_large_values, require_distinct
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.errors import ReadError
 
@@ -76,6 +77,30 @@ def stacked(items: Sequence[Any], numbers: Sequence[int], spec: Spec, origin: st
         except (ValueError, TypeError) as error:
             raise unreadable(f"Element {number:,} of {origin}: {error}", number) from None
     return columns
+
+
+def has_large_doubles(item: Any) -> bool:
+    return any(x.dtype == float and has_large_values(x) for x in jax.tree.leaves(_as_arrays(item)))
+
+
+def doubles(items: Sequence[Any], spec: Spec) -> dict[str, np.ndarray[Any, Any]]:
+    """The leaves that `stacked` makes float32, by name, with all the bits that the items have."""
+    rows = [jax.tree.leaves(_as_arrays(item)) for item in items]
+    return {
+        jax.tree_util.keystr(path): np.stack([row[number] for row in rows])
+        for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(spec.tree()))
+        if leaf.dtype == np.float32
+    }
+
+
+def require_distinct_rows(culprit: str, first_rows: np.ndarray[Any, Any], size: int) -> None:
+    """Refuses a source whose first rows hold ids or timestamps that float32 would merge."""
+    with np.errstate(over="ignore"):
+        narrow = first_rows.astype(np.float32)
+    try:
+        require_distinct(culprit, [first_rows], narrow, size)
+    except ValueError as error:
+        raise unreadable(f"{error} To change them as they are read, use host_map.", 0) from None
 
 
 def _fits(leaf: np.ndarray[Any, Any], expected: tuple[Any, Any]) -> bool:

@@ -1,6 +1,7 @@
 """What a host source reads from: memory-mapped files, or any object with random access."""
 
 import abc
+import contextlib
 import dataclasses
 import math
 import mmap
@@ -15,15 +16,26 @@ from jaxflow._tracing import AnyFunction
 from jaxflow.data.core.arrays import copy_checked
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.host import elements, workers
+from jaxflow.errors import ReadError
 
 Array = np.ndarray[Any, Any]
+
+# How much of a source's start is searched for ids and timestamps that float32 would merge.
+# Searching each block instead would make a refusal depend on the order of reading.
+_HEAD_BYTES, _HEAD_ITEMS = 2**22, 256
 
 
 class Reader(abc.ABC):
     """Compared by identity, as a static part of a dataset."""
 
+    _is_head_checked = False
+
     def __deepcopy__(self, memo: Any) -> "Reader":
         return self
+
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The number of rows."""
 
     @abc.abstractmethod
     def read(self, starts: Array, run: int, spec: Spec) -> list[Array]:
@@ -87,7 +99,13 @@ class Files(Reader):
         self.files = [file for file in files if len(file.rows)]
         self.bounds = np.cumsum([0, *(len(file.rows) for file in self.files)], dtype=np.int64)
 
+    def size(self) -> int:
+        return int(self.bounds[-1])
+
     def read(self, starts: Array, run: int, spec: Spec) -> list[Array]:
+        if not self._is_head_checked:  # Not when it is opened, since host_map gets all 64 bits.
+            self._check_head(spec)
+            self._is_head_checked = True
         if len(self.files) == 1:
             return [self._within(0, starts, run, spec)]
         (result,) = elements.blank(spec, len(starts), run)
@@ -100,6 +118,19 @@ class Files(Reader):
         for place in np.flatnonzero(first != last):
             result[place] = self.read(starts[place] + np.arange(run), 1, spec)[0][:, 0]
         return [result]
+
+    def _check_head(self, spec: Spec) -> None:
+        wide = [file for file in self.files if file.rows.dtype.itemsize > 4]
+        if not wide or spec.leaves[0][1] != np.float32:
+            return
+        count, pieces = max(_HEAD_BYTES // max(wide[0].rows[:1].nbytes, 1), 2), []
+        with contextlib.suppress(ReadError):  # That is raised when its row is reached.
+            for file in wide:
+                if run := min(count, len(file.rows)):
+                    pieces.append(file.read(np.zeros(1, int), run)[0])
+                    count -= run
+        if pieces:
+            elements.require_distinct_rows(wide[0].name, np.concatenate(pieces), self.size())
 
     def _within(self, number: int, starts: Array, run: int, spec: Spec) -> Array:
         file = self.files[number]
@@ -132,8 +163,26 @@ class ItemReader(Reader):
     def read(self, starts: Array, run: int, spec: Spec) -> list[Array]:
         wanted, inverse = np.unique(starts[:, None] + np.arange(run), return_inverse=True)
         indices = wanted.tolist()
-        columns = elements.stacked(self.items(indices), indices, spec, self.origin)
+        items = self.items(indices)
+        columns = elements.stacked(items, indices, spec, self.origin)
+        if not self._is_head_checked:
+            if any(map(elements.has_large_doubles, items[:_HEAD_ITEMS])):
+                self._check_head(spec)
+            self._is_head_checked = True
         return [column[inverse.reshape(len(starts), run)] for column in columns]
+
+    def _check_head(self, spec: Spec) -> None:
+        count = min(self.size(), _HEAD_ITEMS, max(_HEAD_BYTES // max(spec.nbytes, 1), 2))
+        indices = list(range(count))
+        try:
+            items = self.items(indices)
+            elements.stacked(items, indices, spec, self.origin)
+        except ReadError:  # That is raised when its element is reached.
+            return
+        for name, rows in elements.doubles(items, spec).items():
+            elements.require_distinct_rows(
+                f"{self.origin}{name and f', in {name},'}", rows, self.size()
+            )
 
 
 class Objects(ItemReader):
@@ -145,6 +194,9 @@ class Objects(ItemReader):
 
     def __reduce__(self) -> Any:
         return Objects, (self.source,)
+
+    def size(self) -> int:
+        return len(self.source)
 
     def items(self, indices: list[int]) -> list[Any]:
         with self._lock:
@@ -173,6 +225,9 @@ class Decoded(ItemReader):
     threads: int
     origin: str = "host_map"
 
+    def size(self) -> int:
+        return self.reader.size()
+
     def items(self, indices: list[int]) -> list[Any]:
         return decoded(self.function, self.reader.items(indices), indices, self.threads)
 
@@ -185,6 +240,9 @@ def decoded(
             # `function` may change an item that is read again, or fill the same buffer again.
             return elements.own_copy(function(elements.own_copy(pair[1])))
         except Exception as error:
-            raise elements.failure("host_map", pair[0], error) from error
+            failure = elements.failure("host_map", pair[0], error)
+            name = getattr(function, "__qualname__", None) or repr(function)
+            failure.add_note(f"It was raised by {name:.200}, the function given to host_map.")
+            raise failure from error
 
     return workers.in_order(call, list(zip(numbers, items, strict=True)), threads)
