@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from tables import assert_columns, columns_of
 
 import jaxflow as jf
 from jaxflow.data import from_csv, from_parquet, from_table
@@ -36,17 +37,6 @@ def dated(spelling):
             *([x.strftime(spelling), *row[1:]] for x, row in zip(days, ROWS[1:], strict=True)),
         ]
     )
-
-
-def columns_of(ds):
-    return {name: np.asarray(x) for name, x in ds.batch(len(ds))[0].items()}
-
-
-def assert_columns(ds, expected):
-    actual = columns_of(ds)
-    assert actual.keys() == expected.keys()
-    for name, column in expected.items():
-        np.testing.assert_array_equal(actual[name], column, name, strict=True)
 
 
 @pytest.fixture
@@ -227,6 +217,85 @@ def test_a_first_row_is_never_guessed_to_be_the_header(csv):
     assert list(csv("Sales, by shop\na,b\n1,2\n", header=2).element_spec) == ["a", "b"]
 
 
+@pytest.mark.parametrize(
+    ("contents", "options"),
+    [
+        ("1.5,?,7\n2.5,4,8\n3.5,5,9\n", {"missing": "?"}),
+        ("1.5,unknown,7\n2.5,4,8\n3.5,5,9\n", {"missing": "unknown"}),
+        ("1.5,#N/A,inf\n2.5,4,8\n3.5,5,9\n", {}),
+        ("1.5,2.25,red\n2.5,3.75,red\n3.5,4.25,blue\n", {}),
+        ("1.5;M;1\n2.5;F;2\n3.5;M;3\n", {}),
+        ("1.5,3.5,0.2,a\n2.5,3.0,0.2,b\n3.5,3.2,0.1,c\n", {}),
+        ("1.5,2024-01-01,a\n2.5,2024-01-02,b\n3.5,2024-01-03,c\n", {}),
+    ],
+)
+def test_a_first_row_that_cannot_be_names_is_data(contents, options, csv):
+    assert columns_of(csv(contents, **options))["column0"].tolist() == [1.5, 2.5, 3.5]
+
+
+@pytest.mark.parametrize(
+    "names", ["sample,400.5,401.0,401.5", "place,2024-01-01,2024-01-02,2024-01-03"]
+)
+def test_numbers_and_dates_may_be_names(names, csv):
+    with pytest.raises(ValueError, match="could be the header or data"):
+        csv(f"{names}\na,0.3,0.1,0.2\nb,0.5,0.4,0.6\n")
+
+
+@pytest.mark.parametrize(
+    ("contents", "options"),
+    [
+        ("a,b\n0,1.5,20\n1,2.5,30\n", {}),
+        ("a,b\n1,1,20\n2,2,30\n", {}),
+        ('"a","b"\n"7",1,20\n"3",2,30\n', {}),
+        ('"a","b"\n"Mazda RX4",1,20\n"Valiant",2,30\n', {}),
+        ("a\tb\nx\t1\t20\ny\t2\t30\n", {}),
+        ('"a";"b"\n"1";1,5;20\n"2";2,5;30\n', {"decimal": ","}),
+        ('"a" "b"\n"1" 1.5 20\n"2" 2.5 30\n', {"delimiter": " "}),
+        ("Title\na,b\nx,1.5,20.0\ny,2.5,30.0\n", {}),
+        ("a,b\nx,1,20\ny,2,30\n", {"header": 1}),
+    ],
+)
+def test_a_header_may_leave_out_the_row_names(contents, options, csv):
+    columns = columns_of(csv(contents, **options))
+    assert list(columns) == ["a", "b"]
+    assert columns["b"].tolist() == [20, 30]
+    assert len(csv(contents, categorical="index", **options).vocabulary["index"]) == 2
+
+
+@pytest.mark.parametrize("number", ["{},5", "{},234.50"])
+def test_a_comma_in_a_number_is_not_taken_for_row_names(number, csv):
+    with pytest.raises(ValueError, match=r"one cell fewer.*header=1"):
+        csv("day,v\n" + "".join(f"2024-01-0{n},{number.format(n)}\n" for n in (1, 2, 3)))
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("separator", ",;\t")
+def test_an_empty_row_among_numbers_is_ambiguous(header, separator, csv):
+    frame = pd.DataFrame({"a": [1, 2, np.nan, 4, np.nan, 6], "b": [7, 5, np.nan, 3, np.nan, 1]})
+    written = frame.to_csv(index=False, header=header, sep=separator)
+    contents = f"{separator}\n\n{written}{separator}\n{separator}\n"
+
+    def first_column(**options):
+        return next(iter(columns_of(csv(contents, **options)).values()))
+
+    with pytest.raises(ValueError, match=r"data row 3 has only empty.*skip_rows=\[\]"):
+        first_column()
+    with pytest.raises(ValueError, match=r"data row 5 has only empty.*missing=\[''\]"):
+        first_column(skip_rows=[3])
+    np.testing.assert_array_equal(first_column(skip_rows=[]), frame["a"])
+    np.testing.assert_array_equal(first_column(skip_rows=[-1], missing=[""]), frame["a"][:-1])
+    for skipped in [3, 5], ["empty"]:
+        assert first_column(skip_rows=skipped).tolist() == [1, 2, 4, 6]
+    assert first_column(skip_rows=["empty", 3]).tolist() == [1, 2, 6]
+
+
+def test_other_empty_rows_are_blank_lines(csv):
+    assert len(csv("a,b\n,\n1,5\n\n2,6\n , \n")) == 2
+    assert len(csv("a,b\n1,5\n,\n3,6\n", time="a")) == 2
+    assert len(csv("a,b\n2024-01-01,5\n,\n2024-01-03,6\n")) == 2
+    assert len(csv(",\na,b\n,\n")) == 0
+
+
 def test_a_mostly_missing_column_is_not_taken_for_text(csv):
     contents = "g,x\na,?\n?,?\na,?\nNA,1.5\na,2\n"
     with pytest.raises(ValueError, match=r"'x', data row 1.*missing="):
@@ -321,6 +390,10 @@ def test_real_series(third_party_data):
         ("2024-01-01;2,5\n2024-01-02;4,5\n", {}, "delimiter="),
         ("a,id\n" + "1,\n" * 2100 + "1,16777217\n", {}, "a float would round"),
         ("a,b\n" + "1,2\n" * 9 + "1,2,,,,9\n", {}, "data row 10.*more cells"),
+        ("a b\n1 2.5\n2 3.5\n", {}, "delimiter="),
+        ("a b\nx 2.5\ny 3.5\n", {}, "delimiter="),
+        ("1.5,?,7\n2.5,4,8\n3.5,5,9\n", {}, "missing="),
+        (text(), {"skip_rows": ["blank"]}, "or 'empty'"),
         ("a,a\n1,2\n", {}, "2 columns named 'a'"),
         ("a,b\nx,y\n", {}, "no numeric column"),
         ('a,b\n1,x\n2,"y\n3,z\n4,z\n', {}, "quote"),
@@ -337,6 +410,9 @@ def test_foreign_files_and_a_missing_extra(monkeypatch):
         from_parquet("s3://bucket/a.parquet")
     with pytest.raises(ValueError, match="of that format"):
         from_parquet(__file__)
+    monkeypatch.setattr("duckdb.__version__", "1.4.1")
+    with pytest.raises(ImportError, match=r"2\.0 or later.*1\.4\.1 is installed"):
+        from_csv(__file__)
     monkeypatch.setitem(sys.modules, "duckdb", None)
     with pytest.raises(ImportError, match="tables extra"):
         from_csv(__file__)

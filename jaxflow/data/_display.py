@@ -1,7 +1,7 @@
 """A dataset as a table of its stages. It is made from shapes alone, and reads no data."""
 
 import dataclasses
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -52,11 +52,32 @@ def html(caption: str, recipe: Recipe) -> str:
 
 
 def _stages(recipe: Recipe, width: int) -> Rows:
-    entries = [(*each, width) for each in zip(_branches(recipe), recipe, strict=True)]
+    def rows(entries: list[tuple[str, Stage]]) -> list[tuple[str, ...]]:
+        return [row for branch, stage in entries for row in _rows(branch, stage, width)]
+
+    entries = list(zip(_branches(recipe), recipe, strict=True))
     if (hidden := len(entries) - _MAX_ROWS) <= 0:
-        return list(starmap(_row, entries))
+        return rows(entries)
     first, last = entries[: _MAX_ROWS // 2], entries[-_MAX_ROWS // 2 :]
-    return [*starmap(_row, first), (f"... {hidden:,} more", "", "", "", ""), *starmap(_row, last)]
+    return [*rows(first), (f"... {hidden:,} more", "", "", "", ""), *rows(last)]
+
+
+def _rows(branch: str, stage: Stage, width: int) -> list[tuple[str, ...]]:
+    rows = [_row(branch, stage, width)]
+    if stage.left_out:
+        rows.append((f"{branch}  left out", "", _listed(stage.left_out, width), "", ""))
+    return rows
+
+
+def _listed(names: tuple[str, ...], width: int) -> str:
+    """As many of the names as fit, and a count of the rest."""
+    shown = [shortened(repr(name), width // 2) for name in names[:width]]
+    while True:
+        rest = len(names) - len(shown)
+        text = ", ".join(shown) + f" and {rest:,} more" * bool(rest)
+        if len(text) <= width:
+            return text
+        shown.pop()
 
 
 def _branches(recipe: Recipe) -> list[str]:

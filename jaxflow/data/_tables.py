@@ -1,16 +1,16 @@
 """Datasets from CSV files, Parquet files and data frames."""
 
 import contextlib
-import glob
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from jaxflow.data._dataset import Dataset, assembled
 from jaxflow.data._recipe import source_stage
-from jaxflow.data.host.paths import Paths, files
-from jaxflow.data.host.tables import frames, layout, series, sql
-from jaxflow.data.host.tables.columns import Options
+from jaxflow.data.core.outline import History
+from jaxflow.data.host.paths import Paths, common_folder, files
+from jaxflow.data.host.tables import frames, layout, parquet, series, sql
+from jaxflow.data.host.tables.options import Options
 from jaxflow.data.indexed import sources
 from jaxflow.data.indexed.segments import Segments
 
@@ -23,22 +23,34 @@ def from_csv(
     *,
     columns: Names | None = None,
     time: str | None = None,
-    group: str | None = None,
+    group: Names | None = None,
     max_gap: Any = None,
     categorical: Categorical = (),
     date_format: str | None = None,
     missing: Names = (),
     decimal: str = ".",
     thousands: str = "",
-    skip_rows: Sequence[int] | None = None,
+    skip_rows: Sequence[int | Literal["empty"]] | None = None,
     header: int | None = None,
     delimiter: str | None = None,
     encoding: str = "utf-8",
 ) -> Dataset:
     """The rows of CSV files (a path, a list or a glob), as dicts of numeric and boolean columns.
 
-    The first five options are those of `from_table`. The rest settle what a file leaves open, and
-    the error for such a file names the one to use. Empty cells and NA are NaN.
+    Empty cells and NA are NaN. The options up to `date_format` are those of `from_table`. The rest
+    settle what a file leaves open, and the error for such a file names the one to use.
+
+    Args:
+        path: The file or files.
+        missing: More spellings of a missing value, such as "?".
+        decimal: The decimal mark.
+        thousands: The mark between groups of digits.
+        skip_rows: The data rows to leave out, counted from 1, or from -1 for the last. An empty
+            list says that every row is data. "empty" in the list passes over all rows of empty
+            cells, without counting them.
+        header: The row of names, counting from 1 the rows that are not blank, or 0 for none.
+        delimiter: What parts the cells. By default DuckDB works it out.
+        encoding: "utf-8", "utf-16" or "latin-1".
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -53,16 +65,27 @@ def from_csv(
             "characters, such as decimal=',' and thousands='.'."
         )
     paths = files("from_csv", path)
-    return _dataset(
+    skipped = [] if skip_rows is None else [skip_rows] if isinstance(skip_rows, str) else skip_rows
+    numbered = [operator.index(row) for row in skipped if not isinstance(row, str)]
+    if words := {row for row in skipped if isinstance(row, str)} - {"empty"}:
+        raise ValueError(f"from_csv: skip_rows has {min(words)!r}. Pass row numbers, or 'empty'.")
+    skip_empty = len(numbered) < len(skipped)
+    options = _options(
         "from_csv",
-        lambda connection: [
-            layout.csv_table(connection, x, delimiter, encoding, header) for x in paths
-        ],
         (columns, time, group, max_gap, categorical, date_format),
         missing=_names(missing),
         decimal=decimal,
         thousands=thousands,
-        skip_rows=None if skip_rows is None else list(map(operator.index, skip_rows)),
+        skip_rows=None if skip_rows is None or (skip_empty and not numbered) else numbered,
+        skip_empty=skip_empty,
+        header=header,
+        delimiter=delimiter,
+        encoding=encoding,
+    )
+    return _dataset(
+        "from_csv",
+        options,
+        lambda database: [layout.csv_table(database, x, options) for x in paths],
     )
 
 
@@ -71,21 +94,20 @@ def from_parquet(
     *,
     columns: Names | None = None,
     time: str | None = None,
-    group: str | None = None,
+    group: Names | None = None,
     max_gap: Any = None,
     categorical: Categorical = (),
     date_format: str | None = None,
 ) -> Dataset:
-    """The rows of Parquet files (a path, a list or a glob), with the options of `from_table`."""
-    paths, source = files("from_parquet", path), "read_parquet($path, hive_partitioning=false)"
+    """The rows of Parquet files (a path, a folder, a list or a glob).
 
-    def tables(connection: Any) -> list[sql.Table]:
-        return [
-            sql.typed(connection, str(x), source, path=glob.escape(str(x.resolve()))) for x in paths
-        ]
-
+    A folder named `key=value` gives the files in it a column `key`. An unnamed pandas index is left
+    out. The options are those of `from_table`.
+    """
+    paths, root = files("from_parquet", path, folders=True), common_folder(path)
+    options = _options("from_parquet", (columns, time, group, max_gap, categorical, date_format))
     return _dataset(
-        "from_parquet", tables, (columns, time, group, max_gap, categorical, date_format)
+        "from_parquet", options, lambda database: parquet.tables(database, paths, root, options)
     )
 
 
@@ -94,16 +116,24 @@ def from_table(
     *,
     columns: Names | None = None,
     time: str | None = None,
-    group: str | None = None,
+    group: Names | None = None,
     max_gap: Any = None,
     categorical: Categorical = (),
     date_format: str | None = None,
 ) -> Dataset:
     """The rows of a pandas, Polars or Arrow table, as dicts of its numeric and boolean columns.
 
-    `columns` chooses some. `time` orders the rows by a column, `group` makes a segment for each
-    value of one, and `max_gap` cuts segments where time jumps by more. `categorical` columns become
-    int32 codes into `ds.vocabulary`; pass another dataset's vocabulary to get the same codes.
+    Args:
+        frame: The table.
+        columns: The columns to read. By default, all that hold numbers, except `time` and `group`.
+        time: The column of dates or numbers to order the rows by.
+        group: The column or columns whose values name a series. "filename" names one for each
+            file, and an empty list says that the table is one series though its times repeat.
+        max_gap: Cuts a series where time jumps by more. Text such as "1 day" or "3 months" follows
+            the calendar. A timedelta is a fixed duration, and a number is for a numeric column.
+        categorical: The columns to give as int32 codes into `ds.vocabulary`. Pass another
+            dataset's vocabulary to get the same codes.
+        date_format: How `time` is spelled, as for `strptime`.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"shop": ["b", "a", "b"], "sold": [1.0, 2.0, 3.0]})
@@ -116,64 +146,64 @@ def from_table(
             f"from_table: got {type(frame).__name__}. Pass a pandas, Polars or Arrow table; "
             "from_arrays takes a dict of arrays."
         )
-    is_pandas = hasattr(frame, "reset_index")
-    frame = frames.with_index(frame, time) if is_pandas else frame
-
-    def tables(connection: Any) -> list[sql.Table]:
-        if is_pandas and columns is None:
-            frames.require_unmixed(frame, [time, group, *_names(categorical)])
-        connection.register("frame", frame)
-        return [sql.typed(connection, "The table", "frame")]
-
-    return _dataset("from_table", tables, (columns, time, group, max_gap, categorical, date_format))
+    options = _options("from_table", (columns, time, group, max_gap, categorical, date_format))
+    return _dataset(
+        "from_table", options, lambda database: [frames.table(database, frame, options)]
+    )
 
 
-def _names(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(map(str, names))
+def _names(names: Any) -> list[str]:
+    """A frame's columns may be named by numbers."""
+    is_one = isinstance(names, str) or not isinstance(names, Iterable)
+    return [str(names)] if is_one else list(map(str, names))
 
 
-def _vocabularies(categorical: Categorical) -> Mapping[str, Sequence[Any] | None]:
+def _vocabularies(verb: str, categorical: Categorical) -> Mapping[str, Sequence[Any] | None]:
     if not isinstance(categorical, Mapping):
         return dict.fromkeys(_names(categorical))
     for name, values in categorical.items():
         if not isinstance(values, list | tuple) or len(set(values)) < len(values):
             raise ValueError(
-                f"the vocabulary of {name!r} is {values!r:.100}. Pass a list of distinct values, "
-                "in the order of their codes."
+                f"{verb}: the vocabulary of {name!r} is {values!r:.100}. Pass a list of distinct "
+                "values, in the order of their codes."
             )
     return {str(name): values for name, values in categorical.items()}
 
 
-def _dataset(
-    verb: str, tables: Callable[[Any], list[sql.Table]], shared: tuple[Any, ...], **own: Any
-) -> Dataset:
+def _options(verb: str, shared: tuple[Any, ...], **own: Any) -> Options:
     columns, time, group, max_gap, categorical, date_format = shared
-    time, group = (None if name is None else str(name) for name in (time, group))
     if time is None and (max_gap is not None or date_format is not None):
         raise ValueError(f"{verb}: max_gap and date_format need a time column. Name it with time=.")
+    columns, group = (None if names is None else _names(names) for names in (columns, group))
+    time, vocabularies = None if time is None else str(time), _vocabularies(verb, categorical)
+    return Options(columns, time, group, max_gap, vocabularies, date_format, **own)
+
+
+def _dataset(verb: str, options: Options, tables: Callable[[Any], list[sql.Table]]) -> Dataset:
     with contextlib.closing(sql.connect(verb)) as connection:
         import duckdb
 
         try:
-            opened = tables(connection)
-            by_file = group == "filename" and all(x.name != group for x in opened[0].columns)
-            chosen = None if columns is None else _names(columns)
-            group = None if by_file else group
-            options = Options(chosen, time, group, _vocabularies(categorical), date_format, **own)
-            result = series.arranged(opened, options, max_gap, by_file)
+            result = series.arranged(tables(connection), options)
         except duckdb.Error as error:
             raise _unreadable(verb, str(error)) from None
         except ValueError as error:
             raise ValueError(f"{verb}: {error}") from None
-    source = sources.arrays(verb, [result.columns], Segments.of(result.lengths))
-    return assembled(source, (source_stage(verb, source, result.vocabulary),))
+    rows = result.arrangement
+    segments = Segments.of(rows.lengths, series=rows.series)
+    history = History.TIMES_REPEAT if rows.times_repeat else History.NONE
+    source = sources.arrays(verb, [result.columns], segments, history)
+    stage = source_stage(
+        verb, source, result.vocabulary, left_out=result.left_out, calendar_gaps=rows.calendar_gaps
+    )
+    return assembled(source, (stage,))
 
 
 def _unreadable(verb: str, message: str) -> ValueError:
     cause = " ".join(message.partition("Possible")[0].split())
     remedy = "Check that the file is whole, and of that format."
-    if message.startswith("Not implemented"):
-        remedy = "Convert the columns of that type, such as float16 or periods, or drop them."
+    if "Not implemented" in message:
+        remedy = "Convert the columns of that type, or leave them out of columns=."
     if "unicode" in message:
         remedy = "Pass encoding='latin-1' or 'utf-16', or save the file as UTF-8."
     return ValueError(f"{verb}: {cause:.500} {remedy}")

@@ -1,37 +1,226 @@
-"""What a pandas frame needs before DuckDB can read it faithfully."""
+"""Shows DuckDB a pandas, Polars or Arrow table, in types that it reads without changing a value.
 
+Only the columns that will be read are shown, so one of an exotic type is merely left out.
+"""
+
+import dataclasses
+import decimal
 import numbers
 from typing import Any
 
-_SAMPLE_ROWS = 2000
+import numpy as np
+
+from jaxflow.data.host.tables import sql, zones
+from jaxflow.data.host.tables.options import Options
+from jaxflow.data.host.tables.sql import Column, Table
+
+_NUMBER_TYPES = numbers.Real, decimal.Decimal, np.bool_
+_FRACTIONS, _INTEGERS = "DECIMAL(38,1)", "DECIMAL(38,0)"
 
 
-def with_index(frame: Any, time: str | None) -> Any:
+@dataclasses.dataclass(frozen=True)
+class _Shown:
+    values: Any
+    type: str | None = None
+    """Set where the values are text that spells long numbers."""
+    zone: Any = None
+
+
+def table(connection: Any, frame: Any, options: Options) -> Table:
+    result = Table(connection, "The table", "frame", {})
+    if hasattr(frame, "reset_index"):
+        names, shown, frame = _from_pandas(connection, frame, options)
+    elif hasattr(frame, "collect_schema"):
+        names, shown, frame = _from_polars(frame, options)
+    elif hasattr(getattr(frame, "schema", None), "field"):
+        names, shown, frame = _from_arrow(frame, options)
+    else:
+        connection.register("frame", frame)
+        columns = sql.described(result)
+        result.columns = sql.renamed(columns, [column.name for column in columns])
+        return result
+    columns = [Column(f"column{number}", "NULL", "VARCHAR") for number in range(len(names))]
+    if shown:
+        connection.register("frame", frame)
+        for (number, own), column in zip(shown.items(), sql.described(result), strict=True):
+            kind = own.type or column.type
+            columns[number] = Column(f"column{number}", column.sql, kind, zone=own.zone)
+    else:
+        result.source = "range(1)"
+    result.columns = sql.renamed(columns, names)
+    return result
+
+
+def _named(names: list[str], wanted: list[str]) -> set[int]:
+    """The places of the columns that any of `wanted` could find."""
+    folded = set(map(sql.folded, wanted))
+    columns = sql.renamed([Column(f"column{n}", "", "") for n in range(len(names))], names)
+    return {n for n, x in enumerate(columns) if {sql.folded(x.name), x.alias} & {*folded, *wanted}}
+
+
+def _to_read(names: list[str], are_numbers: list[bool], options: Options) -> list[int]:
+    named = _named(names, [*options.set_aside, *(options.columns or ())])
+    by_default = options.columns is None
+    return [
+        n for n, is_number in enumerate(are_numbers) if n in named or (is_number and by_default)
+    ]
+
+
+def _from_polars(frame: Any, options: Options) -> tuple[list[str], dict[int, _Shown], Any]:
+    import polars
+
+    are_numbers = [x.is_numeric() or x == polars.Boolean for x in frame.dtypes]
+    shown, columns = {}, frame.get_columns()
+    for number in _to_read(frame.columns, are_numbers, options):
+        values = columns[number]
+        if str(values.dtype).endswith("Int128"):
+            shown[number] = _Shown(values.cast(polars.String), _INTEGERS)
+        elif str(values.dtype) == "Float16":
+            shown[number] = _Shown(values.cast(polars.Float32))
+        else:
+            shown[number] = _Shown(values, zone=zones.named(getattr(values.dtype, "time_zone", "")))
+    return frame.columns, shown, polars.DataFrame({f"c{n}": x.values for n, x in shown.items()})
+
+
+def _from_arrow(frame: Any, options: Options) -> tuple[list[str], dict[int, _Shown], Any]:
+    import pyarrow
+
+    frame, types = pyarrow.table(frame), pyarrow.types
+    tests = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
+    kinds = [getattr(x, "storage_type", x) for x in frame.schema.types]
+    kinds = [
+        x.value_type if types.is_dictionary(x) or types.is_run_end_encoded(x) else x for x in kinds
+    ]
+    are_numbers = [any(test(kind) for test in tests) for kind in kinds]
+    shown = {}
+    for number in _to_read(frame.schema.names, are_numbers, options):
+        values, kind = frame.column(number), kinds[number]
+        if types.is_decimal256(kind) or (types.is_decimal(kind) and kind.scale < 0):
+            shown[number] = _Shown(
+                values.cast("string"), _FRACTIONS if kind.scale > 0 else _INTEGERS
+            )
+        elif types.is_float16(kind):
+            shown[number] = _Shown(values.cast("float32"))
+        else:
+            shown[number] = _Shown(values, zone=zones.named(getattr(kind, "tz", "")))
+    return frame.schema.names, shown, pyarrow.table({f"c{n}": x.values for n, x in shown.items()})
+
+
+def _from_pandas(
+    connection: Any, frame: Any, options: Options
+) -> tuple[list[str], dict[int, _Shown], Any]:
+    import pandas
+
+    frame = _with_index(frame, options.time).reset_index(drop=True)
+    names = list(map(str, frame.columns))
+    named = _named(names, [*options.set_aside, *(options.columns or ())])
+    set_aside, shown = _named(names, options.set_aside), {}
+    for number, (_, values) in enumerate(frame.items()):
+        if number in named or options.columns is None:
+            own = _pandas_column(names[number], values, number in named, number in set_aside)
+            if own is not None:
+                shown[number] = own
+    if any(x.values.dtype == object and not _is_text(x.values) for x in shown.values()):
+        # DuckDB would choose the type from a sample, and convert the other rows to it.
+        connection.execute("SET pandas_analyze_sample = ?", [max(len(frame), 1)])
+    return names, shown, pandas.DataFrame({f"c{n}": x.values for n, x in shown.items()}, copy=False)
+
+
+def _with_index(frame: Any, time: str | None) -> Any:
     """A named index is a column like any other, and `time="index"` names one that is not."""
     frame = frame.to_frame() if frame.ndim == 1 else frame
-    has_column = any(str(name).strip().casefold() == "index" for name in frame.columns)
+    has_column = any(sql.folded(str(name)) == "index" for name in frame.columns)
     if time == "index" and list(frame.index.names) == [None] and not has_column:
         frame = frame.rename_axis(time)
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named else frame
 
 
-def require_unmixed(frame: Any, set_aside: list[str | None]) -> None:
-    """DuckDB takes a column of numbers for text, and so leaves it out, if one entry is a string."""
-    spared = {str(name).strip().casefold() for name in set_aside if name is not None}
-    for name, column in frame.items():
-        if column.dtype != object or str(name).strip().casefold() in spared:
-            continue
-        present = column.reset_index(drop=True).dropna()
-        if not present.head(_SAMPLE_ROWS).map(_is_number).mean() > 0.5:
-            continue
-        for row, value in present.items():
-            if isinstance(value, str):
-                raise ValueError(
-                    f"column {name!r}, data row {row + 1:,}, is {value!r:.100}, among numbers. "
-                    "Convert the column with pandas.to_numeric, or leave it out of columns=."
-                )
+def _is_text(values: Any) -> bool:
+    import pandas
+
+    return pandas.api.types.infer_dtype(values) in ("string", "bytes", "empty")
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Number)
+def _pandas_column(name: str, values: Any, is_named: bool, is_set_aside: bool) -> _Shown | None:
+    """None for a column that holds no numbers and was not asked for."""
+    import pandas
+
+    dtype = values.dtype
+    if isinstance(dtype, pandas.CategoricalDtype) and not _is_text(dtype.categories):
+        values = pandas.Series(np.asarray(values))
+    elif isinstance(dtype, pandas.SparseDtype):
+        values = values.sparse.to_dense()
+    elif isinstance(dtype, np.dtype) and not dtype.isnative:
+        values = values.astype(dtype.newbyteorder("="))
+    elif isinstance(dtype, pandas.PeriodDtype) and is_named:
+        values = values.dt.to_timestamp()
+    elif isinstance(dtype, pandas.ArrowDtype) and "decimal" in dtype.name:
+        values = values.astype(object)
+    if values.dtype == object:
+        return _objects(name, values, is_named, is_set_aside)
+    if values.dtype.kind in "biuf":
+        return _Shown(values)
+    arrow_type = getattr(values.dtype, "pyarrow_dtype", None)
+    zone = getattr(values.dtype, "tz", None) or zones.named(getattr(arrow_type, "tz", ""))
+    return _Shown(values, zone=zone) if is_named else None
+
+
+def _objects(name: str, values: Any, is_named: bool, is_set_aside: bool) -> _Shown | None:
+    """A column of Python objects, typed from every one of them."""
+    if _is_text(values):
+        return _Shown(values) if is_named else None
+    is_present = values.notna().to_numpy()
+    present = values.to_numpy()[is_present]
+    types = set(map(type, present))
+    if types and all(issubclass(kind, _NUMBER_TYPES) for kind in types):
+        return _numbers(values, is_present, types, is_set_aside)
+    if not is_set_aside and any(issubclass(kind, _NUMBER_TYPES) for kind in types):
+        is_number = np.array([isinstance(value, _NUMBER_TYPES) for value in present])
+        if is_number.mean() > 0.5:
+            row = np.flatnonzero(is_present)[is_number.argmin()]
+            raise ValueError(
+                f"column {name!r}, data row {row + 1:,}, is {values[row]!r:.100}, among numbers. "
+                "Convert the column with pandas.to_numeric, or leave it out of columns=."
+            )
+    if not is_named:
+        return None
+    own_zones = list({id(x): x for x in (getattr(y, "tzinfo", None) for y in present)}.values())
+    if any(zone != own_zones[0] for zone in own_zones):  # Text keeps the offset of each.
+        return _Shown(_as_text(values, is_present))
+    return _Shown(values, zone=own_zones[0] if own_zones else None)
+
+
+def _as_text(values: Any, is_present: Any) -> Any:
+    return values.map(str).astype(object).where(is_present, None)
+
+
+def _numbers(values: Any, is_present: Any, types: set[type], is_set_aside: bool) -> _Shown:
+    import pandas
+
+    present = values.to_numpy()[is_present]
+
+    def column(dtype: Any, container: Any) -> Any:
+        filled = np.zeros(len(values), dtype)
+        filled[is_present] = present
+        return pandas.Series(container(filled, ~is_present))
+
+    if types <= {bool, np.bool_}:
+        return _Shown(column(bool, pandas.arrays.BooleanArray))
+    if all(issubclass(kind, numbers.Integral) for kind in types):
+        for dtype in np.int32, np.int64:
+            try:
+                return _Shown(column(dtype, pandas.arrays.IntegerArray))
+            except OverflowError:
+                continue
+    is_whole = all(
+        isinstance(x, numbers.Integral) or (isinstance(x, decimal.Decimal) and _has_no_point(x))
+        for x in present
+    )
+    if is_whole or (is_set_aside and decimal.Decimal in types):
+        return _Shown(_as_text(values, is_present), _INTEGERS if is_whole else _FRACTIONS)
+    return _Shown(column(np.float64, pandas.arrays.FloatingArray))
+
+
+def _has_no_point(value: decimal.Decimal) -> bool:
+    return value.is_finite() and int(value.as_tuple().exponent) >= 0

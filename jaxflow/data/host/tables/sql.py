@@ -1,20 +1,33 @@
 """A table as DuckDB sees it. Users' text reaches SQL only as parameters or quoted names."""
 
+import collections
 import contextlib
 import dataclasses
+import datetime
 import re
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+CELL = "CELL"
+"""The type of a CSV file's columns, whose text may be anything."""
+_INSTALL = "Install jaxflow's tables extra, or run: pip install 'duckdb>=2.0'"
+_SAVED_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def connect(verb: str) -> Any:
     try:
         import duckdb
     except ImportError as error:
+        raise ImportError(f"{verb} reads through DuckDB. {_INSTALL}") from error
+    if int(duckdb.__version__.partition(".")[0]) < 2:
         raise ImportError(
-            f"{verb} reads through DuckDB. Install jaxflow's tables extra, or run: "
-            "pip install duckdb"
-        ) from error
+            f"{verb} needs DuckDB 2.0 or later, since older ones misread some tables, but "
+            f"{duckdb.__version__} is installed. {_INSTALL}"
+        )
     offline: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     connection = duckdb.connect(config=offline)
     connection.execute("SET TimeZone = 'UTC'")
@@ -28,7 +41,13 @@ class Column:
     name: str
     sql: str
     type: str
-    """DuckDB's name for it, or `CELL` for the text of a CSV file, which may be anything."""
+    """DuckDB's name for it, or `CELL`."""
+    alias: str | None = None
+    """Another name that finds it, if no column has that name."""
+    is_index: bool = False
+    """Whether it holds unnamed row labels, which are read only if asked for."""
+    zone: datetime.tzinfo | None = dataclasses.field(default=None, compare=False)
+    """The time zone that it was saved with. DuckDB keeps only the instants."""
 
 
 @dataclasses.dataclass
@@ -43,16 +62,44 @@ class Table:
     first_row: int = 0
     """How many rows are a title or the header."""
     shape_check: str = "0"
-    """1 for a row with too few cells, 2 for too many, and -1 if its last could hold more rows."""
+    """SQL for the `rows.Shape` of a row."""
 
     def query(self, select: Sequence[str], rest: str = "", **parameters: Any) -> Any:
         text = f"SELECT {', '.join(select)} FROM {self.source} {rest}"
         code = re.sub(r"""'[^']*'|"[^"]*\"""", "", text)  # A column's name may hold a $.
-        used = {k: v for k, v in (self.parameters | parameters).items() if f"${k}" in code}
-        return self.connection.execute(text, used)
+        given = self.parameters | parameters
+        return self.connection.execute(text, {k: given[k] for k in re.findall(r"\$(\w+)", code)})
+
+    def fetch(self, select: Sequence[str], **parameters: Any) -> list[Any]:
+        """An array for each expression, over the data rows. It is masked where that is NULL."""
+        named = [f"{expression} AS x{number}" for number, expression in enumerate(select)]
+        try:
+            arrays = self.query(named, parallel=True, **parameters).fetchnumpy()
+        except Exception as error:
+            if "parallel" not in str(error).partition("\n  file")[0]:
+                raise
+            arrays = self.query(named, **parameters).fetchnumpy()  # A quoted cell has a line break.
+        return [array[self.first_row :] for array in arrays.values()]
+
+    def find(self, name: str) -> Column:
+        found = (
+            [x for x in self.columns if x.name == name]
+            or [x for x in self.columns if x.name.casefold() == folded(name)]
+            or [x for x in self.columns if x.alias == name]
+        )
+        if len(found) != 1:
+            names = [column.name for column in self.columns]
+            raise ValueError(
+                f"{self.label} has {len(found) or 'no'} columns named {name!r}; they are "
+                f"{names!s:.400}. Name one of those that is there once, in columns= if need be."
+            )
+        return found[0]
 
     def cell(self, column: Column, row: int) -> Any:
-        return self.query([column.sql], f"LIMIT 1 OFFSET {self.first_row + int(row)}").fetchone()[0]
+        # Python cannot hold a zoned time from DuckDB without pytz.
+        value = f"{column.sql}::VARCHAR" if "TIME ZONE" in column.type else column.sql
+        found = self.query([value], f"LIMIT 1 OFFSET {self.first_row + int(row)}").fetchone()
+        return found and found[0]
 
     def refuse(self, column: Column, row: int, problem: str) -> ValueError:
         return ValueError(
@@ -61,9 +108,29 @@ class Table:
         )
 
 
-def typed(connection: Any, label: str, source: str, **parameters: Any) -> Table:
-    """A table whose columns have types of their own."""
-    table = Table(connection, label, source, parameters)
-    for name, kind, *_ in table.query(["*"], "LIMIT 0").description:
-        table.columns.append(Column(name.strip(), '"' + name.replace('"', '""') + '"', str(kind)))
-    return table
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def described(table: Table) -> list[Column]:
+    """The columns of a source that has types, under DuckDB's names."""
+    return [
+        Column(name, '"' + name.replace('"', '""') + '"', str(kind))
+        for name, kind, *_ in table.query(["*"], "LIMIT 0").description
+    ]
+
+
+def renamed(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
+    """The columns under their own names. DuckDB, which ignores case, reads T and t as T and t_1."""
+    result, seen = [], collections.Counter[str]()
+    for number, (column, name) in enumerate(zip(columns, map(str.strip, names), strict=True)):
+        is_index = bool(_SAVED_INDEX.fullmatch(name))
+        repeats = seen[name.lower()]
+        alias = "index" if is_index else f"{name}_{repeats}" if repeats else None
+        seen[name.lower()] += 1
+        if alias and name in names[:number]:
+            name = alias
+        result.append(
+            dataclasses.replace(column, name=name or column.name, alias=alias, is_index=is_index)
+        )
+    return result

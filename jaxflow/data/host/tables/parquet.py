@@ -1,0 +1,87 @@
+"""Opens Parquet files, with the columns that their folders' names hold."""
+
+import dataclasses
+import glob
+import re
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxflow.data.host.tables import sql, zones
+from jaxflow.data.host.tables.options import Options
+from jaxflow.data.host.tables.sql import Column, Table
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_TYPES = {
+    "BOOLEAN": re.compile("true|false", re.I),
+    "BIGINT": re.compile(r"-?\d{1,18}"),
+    "DOUBLE": re.compile(r"-?\d+\.\d+(e[-+]?\d+)?|-?\d+e[-+]\d+|-?\d{1,15}|-?inf|nan", re.I),
+    "VARCHAR": re.compile(".*", re.S),
+}
+
+
+def tables(connection: Any, paths: Sequence[Path], root: Path, options: Options) -> list[Table]:
+    """A table for each file. Each folder `key=value` below `root` gives it a column."""
+    opened = [_table(connection, path, options) for path in paths]
+    partitions = [_partition(path, root) for path in paths]
+    for number, key in enumerate(dict.fromkeys(key for each in partitions for key in each)):
+        texts = {each.get(key, _NULL) for each in partitions} - {_NULL}
+        kind = next(name for name, form in _TYPES.items() if all(map(form.fullmatch, texts)))
+        for table, partition in zip(opened, partitions, strict=True):
+            if all(column.name != key for column in table.columns):
+                value = partition.get(key, _NULL)
+                table.parameters[f"key{number}"] = None if value == _NULL else value
+                table.columns.append(Column(key, f"$key{number}::{kind}", kind))
+    return opened
+
+
+def _partition(path: Path, root: Path) -> dict[str, str]:
+    pairs = (folder.partition("=") for folder in path.absolute().parts[len(root.parts) : -1])
+    return {urllib.parse.unquote(k): urllib.parse.unquote(v) for k, sign, v in pairs if k and sign}
+
+
+def _table(connection: Any, path: Path, options: Options) -> Table:
+    source = "read_parquet($path, hive_partitioning=false)"
+    table = Table(connection, str(path), source, {"path": glob.escape(str(path.resolve()))})
+    columns = sql.described(table)
+    names = [column.name for column in columns]
+    # DuckDB changes a name only by adding a number, and reads very long decimals as doubles.
+    if any(re.search(r"_\d+$", x.name) or x.type == "DOUBLE" for x in columns):
+        stored = _stored(table)
+        names = [name for name, _ in stored]
+        columns = [
+            _as_integers(column) if is_whole and column.type == "DOUBLE" else column
+            for column, (_, is_whole) in zip(columns, stored, strict=True)
+        ]
+    if options.max_gap is not None and any("TIME ZONE" in column.type for column in columns):
+        query = "SELECT value FROM parquet_kv_metadata($path) WHERE key = 'ARROW:schema'"
+        for (schema,) in connection.execute(query, table.parameters).fetchall():
+            found = zones.in_arrow_schema(schema)
+            columns = [
+                dataclasses.replace(column, zone=zones.named(found.get(name)))
+                for column, name in zip(columns, names, strict=True)
+            ]
+    table.columns = sql.renamed(columns, names)
+    return table
+
+
+def _stored(table: Table) -> list[tuple[str, bool]]:
+    """The name of each column, and whether it holds decimals with no fraction."""
+    query = """SELECT name, coalesce(num_children, 0), converted_type = 'DECIMAL' AND scale = 0
+        FROM parquet_schema($path)"""
+    found, nested = [], 0
+    # After the root, each column is followed by all that is nested in it.
+    for name, children, is_whole in table.connection.execute(query, table.parameters).fetchall()[
+        1:
+    ]:
+        if not nested:
+            found.append((name, bool(is_whole)))
+        nested += children - bool(nested)
+    return found
+
+
+def _as_integers(column: Column) -> Column:
+    lost = "error('Not implemented: integers beyond 2**53 in decimals of more than 38 digits.')"
+    exact = f"CASE WHEN abs({column.sql}) >= 2 ** 53 THEN {lost} ELSE {column.sql}::BIGINT END"
+    return dataclasses.replace(column, sql=exact, type="BIGINT")
