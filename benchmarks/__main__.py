@@ -20,6 +20,8 @@ SUITES = {
     "cumprod": (".venv-tensorflow", "tensorflow"),
     "graphs": (".venv-tensorflow", "tensorflow"),
     "while_loop": (None, "equinox"),
+    "convolutions": (None, "equinox"),
+    "functions": (None, "optax"),
     "chart": (None, "matplotlib"),
 }
 

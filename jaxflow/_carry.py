@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def require_unchanged(verb: str, before: Any, after: Any) -> None:
@@ -22,6 +23,15 @@ def require_types(verb: str, before: Any, after: Sequence[Any], promote: bool) -
                 f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}. "
                 f"Start the carry with the shape and dtype that the {_noun(verb)} returns."
             )
+
+
+def promoted(leaf: Any, result: Any) -> Any:
+    """A Python scalar takes the dtype that the step gives it, as in `lax.scan`."""
+    if jax.typeof(leaf).weak_type and jnp.issubdtype(result.dtype, jnp.number):
+        dtype = jnp.result_type(leaf, result.dtype)
+        if dtype != jax.typeof(leaf).dtype:
+            return jax.lax.convert_element_type(leaf, dtype)
+    return leaf
 
 
 def require_structure(verb: str, before: Any, after: Any, path: tuple[Any, ...] = ()) -> None:

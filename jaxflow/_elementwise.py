@@ -13,6 +13,16 @@ def select(choice: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Ar
     return jnp.where(jnp.expand_dims(choice, trailing), if_true, if_false)
 
 
+def only(chosen: jax.Array, value: jax.Array, total: Any) -> jax.Array:
+    """The chosen one's value, as a sum in which the others are zero."""
+    if is_key(value):
+        words = only(chosen, jax.random.key_data(value), total)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
+    value = jax.lax.stop_gradient(value)
+    number = value.astype(jnp.uint8) if value.dtype == bool else value
+    return total(select(chosen, number, jnp.zeros_like(number))).astype(value.dtype)
+
+
 def constant(like: jax.Array, value: Any) -> jax.Array:
     """A scalar of the dtype of `like`."""
     if not is_key(like):

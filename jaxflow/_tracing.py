@@ -1,17 +1,15 @@
-"""What jaxflow needs to know about JAX traces, and how it caches them."""
+"""What jaxflow needs to know about JAX traces."""
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 
 AnyFunction = Callable[..., Any]
-T = TypeVar("T")
 
 WIDE_DTYPES = {np.dtype(x) for x in (np.float64, np.int64, np.uint64, np.complex128)}
 """Those that JAX narrows unless x64 is on."""
@@ -25,6 +23,11 @@ def is_tracing() -> bool:
     return not get_opaque_trace_state() == _EAGER  # noqa: SIM201 (the type defines only __eq__)
 
 
+def is_debugging() -> bool:
+    """Under `jax.disable_jit`, users' functions are called with concrete values."""
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
 def varying_axes(value: Any) -> frozenset[Any]:
     """The `shard_map` axes along which a value differs between devices."""
     return jax.typeof(value).manual_axis_type.varying
@@ -36,38 +39,12 @@ def keeping_64_bits(values: Iterable[Any]) -> contextlib.AbstractContextManager[
     return jax.enable_x64(True) if dtypes & WIDE_DTYPES else contextlib.nullcontext()
 
 
-_OPENED: "weakref.WeakKeyDictionary[ClosedJaxpr, ClosedJaxpr]" = weakref.WeakKeyDictionary()
-
-
-def with_constants_as_arguments(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """The same computation, taking `closed.consts` first, so that no cache keeps them alive.
-
-    One jaxpr always gives the same result, which can therefore be a static argument.
-    """
-    if closed not in _OPENED:
-        evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
-        _OPENED[closed] = jax.make_jaxpr(evaluate)(closed.consts, *closed.in_avals)
-    return _OPENED[closed]
+def with_constants_as_arguments(closed: Any) -> ClosedJaxpr:
+    """The same computation, taking `closed.consts` first, so that no cache keeps them alive."""
+    jaxpr = closed.jaxpr
+    return ClosedJaxpr(jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), [])
 
 
 def referable(function: AnyFunction) -> AnyFunction:
     """The function itself or, if it cannot be weakly referenced, a wrapper that can."""
     return function if type(function).__weakrefoffset__ else functools.partial(function)
-
-
-def once_per_function(build: Callable[[AnyFunction], T]) -> Callable[[AnyFunction], T]:
-    """Caches `build(function)` by identity, for as long as the caller keeps `function` alive.
-
-    `function` must be `referable`, and `build` gets a weak proxy of it. A static jit argument
-    would instead pin every lambda ever passed, with the arrays that it closes over.
-    """
-    cache: dict[int, T] = {}
-
-    def lookup(function: AnyFunction) -> T:
-        token = id(function)
-        if token not in cache:
-            cache[token] = build(weakref.proxy(function))
-            weakref.finalize(function, cache.pop, token, None)
-        return cache[token]
-
-    return lookup

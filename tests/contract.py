@@ -48,6 +48,7 @@ def check_contract(ds, model):
         ]
     _resumes_at_every_cut(ds, expected, finite)
     _deals_to_shards(ds, expected, finite)
+    assert_same(_rows(ds.take(len(expected)).to_arrays(), len(expected)), expected)
     for end in ends:
         # A stream that has met its end may have passed over more than one that has yet to.
         assert_same(*(x.position if model.is_stream and finite else x for x in (end, ends[0])))
@@ -154,11 +155,15 @@ def _fold(ds, expected, finite):
     (count, stacked), state = jf.control.fold(record, carry, ds, state=state, steps=rest)
     assert count == len(expected)
     assert_same(_rows(stacked, len(expected)), expected)
-    assert len(traces) == (1 if expected or isinstance(state, jf.data.StreamState) else 0)
+    assert len(traces) == 2  # once for each call
     return state
 
 
 def _run(ds, expected, finite):
+    if not expected:
+        with pytest.raises(ValueError, match="nothing to train on"):
+            jf.control.run(lambda carry, x: (carry, x), (), ds, progress=False)
+        return ds.init()
     until_step = None if finite else len(expected)
     result = jf.control.run(
         lambda carry, x: (carry, x), (), ds, until_step=until_step, every=4, progress=False

@@ -1,6 +1,7 @@
 """jaxflow.data again, as plain Python generators over NumPy values, with no index arithmetic."""
 
 import builtins
+import contextlib
 import itertools
 import math
 from fractions import Fraction
@@ -23,15 +24,52 @@ def refuse_if(condition):
         raise Refused
 
 
+_is_cautious = True
+
+
+def may_refuse_if(condition):
+    """For what only an exact analysis could tell to be sound, so that jaxflow may go either way."""
+    refuse_if(condition and _is_cautious)
+
+
+@contextlib.contextmanager
+def permissive():
+    global _is_cautious
+    _is_cautious = False
+    try:
+        yield
+    finally:
+        _is_cautious = True
+
+
 class Item(NamedTuple):
     value: Any
     first: bool = False  # starts a segment
     lent: bool = False
+    resumes: bool = False  # that segment is of the same series as the one before
 
 
-def marked(items):
+def marked(items, resumes=False):
     """The items as a segment of their own."""
-    return (item._replace(first=item.first or n == 0) for n, item in enumerate(items))
+    return (x if n else x._replace(first=True, resumes=resumes) for n, x in enumerate(items))
+
+
+def in_pieces(series, of_segment):
+    """Something of each segment of a series, as the segments of another."""
+    pieces = filter(None, (list(of_segment(segment)) for segment in series))
+    for n, piece in enumerate(pieces):
+        yield from marked(piece, resumes=n > 0)
+
+
+def series_of(segments):
+    series = []
+    for segment in segments:
+        if series and not segment[0].resumes:
+            yield series
+            series = []
+        series.append(segment)
+    if series:
+        yield series
 
 
 def segments(items):
@@ -66,12 +104,13 @@ def padded(items, size):
 
 
 class Model:
-    def __init__(self, generate, endless=False, tags=frozenset()):
+    def __init__(self, generate, endless=False, tags=frozenset(), shards=()):
         self.generate, self.endless, self.tags = generate, endless, frozenset(tags)
+        self.shards = shards
 
     def then(self, generate, add=(), remove=(), endless=None):
         endless = self.endless if endless is None else endless
-        return Model(generate, endless, self.tags - set(remove) | set(add))
+        return Model(generate, endless, self.tags - set(remove) | set(add), self.shards)
 
     def regrouped(self, generate, add=()):
         """For verbs after which segments make no sense."""
@@ -99,22 +138,26 @@ class Model:
         return self.stream().then(generate, add, endless=endless)
 
     def filter(self, predicate):
-        return self.streamed(lambda values, _: filter(predicate, values))
+        return self.streamed(lambda values, _: filter(predicate, values), self._by_number())
 
     def take_while(self, predicate):
-        return self.streamed(lambda xs, _: itertools.takewhile(predicate, xs), endless=False)
+        return self.streamed(
+            lambda xs, _: itertools.takewhile(predicate, xs), self._by_number(), endless=False
+        )
 
     def scan(self, f, init):
         return self.streamed(lambda values, _: streams.scan(f, init, values))
 
     def unbatch(self):
-        return self.streamed(lambda values, _: streams.unbatch(values))
+        return self.streamed(lambda values, _: streams.unbatch(values), self._by_number())
 
     def flat_map(self, f):
         return self.map(f).unbatch()
 
     def pack(self, length, whole_documents=False):
-        return self.streamed(lambda values, _: streams.pack(values, length, whole_documents))
+        return self.streamed(
+            lambda values, _: streams.pack(values, length, whole_documents), self._by_number()
+        )
 
     def __iter__(self):
         return (item.value for item in self.generate(0))
@@ -132,19 +175,24 @@ class Model:
         return self.then(generate)
 
     def random_map(self, f, key):
+        refuse_if(("key", key) in self.tags)
+
         def generate(e):
             for n, item in enumerate(self.generate(e)):
+                for count, index in reversed(self.shards):
+                    n = n * count + index
                 data = np.array(order.element_key(key, e, n), np.uint32)
                 value = f(item.value, jax.random.wrap_key_data(data))
                 yield item._replace(value=jax.tree.map(np.asarray, value))
 
-        return self.then(generate, ["varies"])
+        return self.then(generate, ["varies", ("key", key)])
 
     def enumerate(self):
         return self.then(
             lambda e: (
                 x._replace(value=(np.int32(n), x.value)) for n, x in enumerate(self.generate(e))
-            )
+            ),
+            ["numbered"],
         )
 
     def named(self, name):
@@ -154,40 +202,84 @@ class Model:
         refuse_if(self.is_stream or self.endless or "varies" in self.tags)
         return self
 
-    def _cut(self):
-        return ["cut"] * ("reshuffles" in self.tags)
+    def _cut(self, leaves_some_out=True):
+        if "reshuffles" not in self.tags:
+            return []
+        return ["cut" if leaves_some_out else "maybe cut"]
+
+    def _by_number(self):
+        """The model cannot see whether a function reads the position."""
+        return self._cut(leaves_some_out=False) * ("numbered" in self.tags)
+
+    def _has_more_than(self, n):
+        return len(list(itertools.islice(self.generate(0), n + 1))) > n
 
     def take(self, n):
-        return self.then(
-            lambda e: itertools.islice(self.generate(e), n), self._cut(), endless=False
-        )
+        cut = self._cut(self._has_more_than(n))
+        return self.then(lambda e: itertools.islice(self.generate(e), n), cut, endless=False)
 
     def skip(self, n):
-        return self.then(lambda e: itertools.islice(self.generate(e), n, None), self._cut())
+        if n and not self.endless:
+            refuse_if("overlaps once" in self.tags and self._has_more_than(n))
+            may_refuse_if("may overlap" in self.tags)
+        return self.then(lambda e: itertools.islice(self.generate(e), n, None), self._cut(n > 0))
 
     def shard(self, count, index):
         if count == 1:
             return self
-        return self.regrouped(
-            lambda e: (x.value for x in itertools.islice(self.generate(e), index, None, count))
+        may_refuse_if("mixed" in self.tags)
+        result = self.regrouped(
+            lambda e: (x.value for x in itertools.islice(self.generate(e), index, None, count)),
+            self._cut(),
         )
+        result.shards += ((count, index),)
+        return result
+
+    def select(self, indices):
+        refuse_if(self.is_stream or not self._has_more_than(max(indices)))
+        cut = self._cut(self._has_more_than(len(set(indices))))
+
+        def chosen(e):
+            items = list(itertools.islice(self.generate(e), max(indices) + 1))
+            return items, [items[n] for n in indices]
+
+        def ascending(e):
+            items, picked = chosen(e)
+            yield picked[0]._replace(first=True)
+            for (before, n), item in builtins.zip(
+                itertools.pairwise(indices), picked[1:], strict=True
+            ):
+                passed = [x for x in items[before + 1 : n + 1] if x.first]
+                is_gap = n - before > min(np.diff(indices))
+                resumes = all(x.resumes for x in passed)
+                yield item._replace(first=bool(passed) or is_gap, resumes=resumes)
+
+        if indices == sorted(set(indices)):
+            result = self.then(ascending, cut)
+        else:
+            result = self.regrouped(
+                lambda e: (x.value for x in chosen(e)[1]), [*cut, "reordered", "doubles"]
+            )
+        result.endless = False
+        return result
 
     def shuffle(self, key, buffer_size=None):
         refuse_if((self.is_stream or self.endless) == (buffer_size is None))
         if buffer_size is not None:
-            tags = ["shuffled", "varies", *["reshuffles"] * (not self.endless)]
+            tags = ["shuffled", "reordered", "varies", *["reshuffles"] * (not self.endless)]
             return self.streamed(lambda xs, e: streams.shuffle(xs, key, e, buffer_size), tags)
 
         def generate(e):
             items = list(self.generate(e))
             return (items[n].value for n in order.permutation(key, order.SHUFFLE, e, len(items)))
 
-        return self.regrouped(generate, ["shuffled", "varies", "reshuffles"])
+        return self.regrouped(generate, ["shuffled", "reordered", "varies", "reshuffles"])
 
     def repeat(self, count=None):
-        refuse_if("cut" in self.tags)
         if self.endless and count != 0:
             return self
+        refuse_if("cut" in self.tags)
+        may_refuse_if("maybe cut" in self.tags)
         endless = count is None and len(self) > 0
 
         def generate(e):
@@ -195,10 +287,12 @@ class Model:
                 yield from marked(self.generate(e * (count or order.GOLDEN) + n))
 
         tags = ["repeated", *["lost"] * (self.is_stream and count != 1)]
-        return self.then(generate, tags, ["reshuffles"] * (count is None), endless)
+        removed = ["reshuffles"] * (count is None) + ["overlaps once"] * (count != 1)
+        return self.then(generate, tags, removed, endless)
 
     def epoch(self, n):
         refuse_if({"cut", "repeated"} & self.tags)
+        may_refuse_if("maybe cut" in self.tags)
         return self.then(lambda _: self.generate(n), remove=["varies", "reshuffles"])
 
     def batch(self, size, drop_remainder=None):
@@ -215,20 +309,29 @@ class Model:
 
         return self.regrouped(generate)
 
-    def _windows(self, of_segment, overlap):
+    def _windows(self, of_segment, overlap, passes_over):
         refuse_if("lost" in self.tags)
+        tags = ["may overlap"] * overlap + self._cut() * passes_over
+        for segment in segments(itertools.islice(self.generate(0), 200)):
+            numbered = [x._replace(value=np.int32(n)) for n, x in enumerate(segment, 1)]
+            values = (getattr(x.value, "value", x.value) for x in of_segment(numbered))
+            rows = [n for part in jax.tree.leaves(list(values)) for n in part.tolist() if n]
+            if len(set(rows)) < len(rows):
+                tags += ["overlaps", *["overlaps once"] * ("repeated" not in self.tags)]
         if self.is_stream:  # One segment, of which the tests read only the start.
             values = self.then(lambda e: (Item(x.value) for x in self.generate(e)))
-            return self.then(lambda e: of_segment(list(itertools.islice(values.generate(e), 3000))))
+            return self.then(
+                lambda e: of_segment(list(itertools.islice(values.generate(e), 3000))), tags
+            )
         late = itertools.islice(segments(self.generate(0)), 60, 120 if self.endless else 0)
         endless = any(list(of_segment(segment)) for segment in late)
 
         def generate(e):
             limit = 60 if self.endless and not endless else None
-            for segment in itertools.islice(segments(self.generate(e)), limit):
-                yield from marked(of_segment(segment))
+            for series in series_of(itertools.islice(segments(self.generate(e)), limit)):
+                yield from in_pieces(series, of_segment)
 
-        return self.then(generate, ["overlaps"] * overlap, endless=endless)
+        return self.then(generate, tags, endless=endless)
 
     def sliding_window(self, size, shift=1, stride=1, drop_remainder=True):
         def of_segment(segment):
@@ -239,7 +342,9 @@ class Model:
                 elif len(window) == size:
                     yield Item(stack(window), lent=window[0].lent)
 
-        return self._windows(of_segment, (size - 1) * stride >= shift)
+        return self._windows(
+            of_segment, (size - 1) * stride >= shift, size < shift or math.gcd(shift, stride) > 1
+        )
 
     def forecast_windows(self, context, horizon, shift=1):
         def of_segment(segment):
@@ -248,10 +353,12 @@ class Model:
                 past, future = segment[cut - context : cut], segment[cut : cut + horizon]
                 yield Item((stack(past), stack(future)))
 
-        return self._windows(of_segment, context + horizon > shift)
+        refuse_if("reordered" in self.tags)
+        return self._windows(of_segment, context + horizon > shift, context + horizon < shift)
 
     def split(self, fractions, key=None, context=0):
         refuse_if({"shuffled", "repeated", "overlaps", "stream"} & self.tags)
+        may_refuse_if({"may overlap", "doubles"} & self.tags)
         refuse_if(context and (key is not None or "lost" in self.tags))
         refuse_if(key is not None and "lends" in self.tags)
         whole = self
@@ -261,23 +368,33 @@ class Model:
                 items = list(self.generate(e))
                 return (items[n].value for n in order.permutation(key, order.SPLIT, 0, len(items)))
 
-            whole = self.regrouped(dealt)
+            whole = self.regrouped(dealt, ["reordered"])
 
         def part(number):
-            def generate(e):
-                items = list(whole.generate(e))
-                for segment in [items] if "lost" in whole.tags else segments(items):
-                    on_loan = sum(x.lent for x in segment)
-                    own = len(segment) - on_loan
-                    start, stop = (
-                        on_loan + math.floor(math.fsum(fractions[:n]) * own + 0.5)
-                        for n in (number, number + 1)
-                    )
-                    if start < stop:
-                        lent = [x._replace(lent=True) for x in segment[:start]]
-                        lent = lent[max(start - context, 0) :] if number else lent
-                        yield from marked(lent + segment[start:stop])
+            def of_series(series):
+                own = [x for segment in series for x in segment if not x.lent]
+                start, stop = (
+                    math.floor(math.fsum(fractions[:n]) * len(own) + 0.5)
+                    for n in (number, number + 1)
+                )
+                members = set(map(id, own[start:stop]))
 
+                def of_segment(segment):
+                    places = [n for n, x in enumerate(segment) if id(x) in members]
+                    if not places:
+                        return []
+                    lent = [x._replace(lent=True) for x in segment[: places[0]]]
+                    lent = lent[max(len(lent) - context, 0) :] if number else lent
+                    return lent + [segment[n] for n in places]
+
+                return in_pieces(series, of_segment)
+
+            def generate(e):
+                items = [x._replace() for x in whole.generate(e)]  # Each is then its own object.
+                for series in [[items]] if "lost" in whole.tags else series_of(segments(items)):
+                    yield from of_series(series)
+
+            refuse_if(fractions[number] and not any(not x.lent for x in generate(0)))
             lends = any(x.lent for x in generate(0))
             return whole.then(generate, ["lends"] * lends, ["lends"] * ("lost" not in whole.tags))
 
@@ -320,10 +437,10 @@ def zip(*models):
 
     def generate(e):
         for items in builtins.zip(*(model.generate(e) for model in models), strict=False):
-            value, first, lent = builtins.zip(*items, strict=True)
-            yield Item(value, any(first), any(lent))
+            value, first, lent, _ = builtins.zip(*items, strict=True)
+            yield Item(value, any(first), any(lent), all(x.resumes for x in items if x.first))
 
-    return Model(generate, not lengths, _tags(models))
+    return Model(generate, not lengths, _tags(models), models[0].shards)
 
 
 def concatenate(models):
@@ -331,7 +448,8 @@ def concatenate(models):
     return Model(
         lambda e: itertools.chain.from_iterable(marked(model.generate(e)) for model in models),
         models[-1].endless,
-        _tags(models) | ({"lost"} if "stream" in _tags(models) else set()),
+        _tags(models) | {"doubles"} | ({"lost"} if "stream" in _tags(models) else set()),
+        models[0].shards,
     )
 
 
@@ -348,4 +466,4 @@ def mix(models, weights):
             owed -= draw
             yield Item(next(second if draw else first).value)
 
-    return Model(generate, True, _tags(models) | {"lost"})
+    return Model(generate, True, _tags(models) | {"lost", "mixed"}, models[0].shards)

@@ -52,6 +52,8 @@ VERBS = {
     "take": lambda data, ds: ds.take(9),
     "skip": lambda data, ds: ds.skip(2),
     "shard": lambda data, ds: ds.shard(3, 1),
+    "select": lambda data, ds: ds.select([0, 1, 2, 3, 5, 6, 7]),
+    "select any": lambda data, ds: ds.select([2, 0, 0, 3]),
     "shuffle": lambda data, ds: ds.shuffle(3),
     "repeat twice": lambda data, ds: ds.repeat(2),
     "repeat forever": lambda data, ds: ds.repeat(),

@@ -27,6 +27,9 @@ def test_each_operator(verb, source):
     if (verb, source) == ("mix", "empty"):
         with pytest.raises(ValueError, match="input 0 is empty"):
             VERBS[verb](jf.data, SOURCES[source](jf.data))
+    elif source != "nested" and verb.startswith(("split", "select")):  # It has too few elements.
+        with pytest.raises(ValueError, match=r"would be empty|no element"):
+            VERBS[verb](jf.data, SOURCES[source](jf.data))
     else:
         check_contract(*(VERBS[verb](data, SOURCES[source](data)) for data in (jf.data, model)))
 
@@ -46,7 +49,8 @@ def build(lengths, verbs):
             continue
         if not expected.is_stream and not ds:  # Nothing is left to have lost its boundaries.
             expected.tags -= {"lost"}
-        ds, expected = longer, apply(model, expected)
+        with model.permissive():
+            ds, expected = longer, apply(model, expected)
     return ds, expected
 
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import corrected
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -142,3 +143,50 @@ def test_a_stored_checkpoint_continues_as_an_unbroken_run(tmp_path):
     for result in (resumed, unbroken):
         result.carry["rest"] = result.carry["rest"][1]
     assert_same(resumed.carry, unbroken.carry)
+
+
+CORRECTED = json.loads((GOLDEN / "corrected_v1.json").read_text())
+
+
+def resumed(name, ds=None):
+    ds = corrected.pipelines()[name] if ds is None else ds
+    return next_three(jf.data.resume(CORRECTED[name]["handle"], [ds]))
+
+
+@pytest.mark.parametrize(
+    "name", ["gaps, no split", "gaps, random split", "gaps, same cut", "monthly rows"]
+)
+def test_a_handle_that_no_correction_touches_gives_its_elements(name):
+    assert resumed(name) == CORRECTED[name]["elements"]
+
+
+@pytest.mark.parametrize("name", ["sharded noise", "sharded noise, stream"])
+def test_a_sharded_random_map_continues_from_the_same_row(name):
+    assert [row for row, _ in resumed(name)] == [row for row, _ in CORRECTED[name]["elements"]]
+
+
+def test_windows_cut_by_a_fixed_month_continue_with_a_timedelta():
+    with pytest.raises(jf.HandleError, match="pass a timedelta, with 30 days for a month"):
+        resumed("monthly windows")
+    as_before = resumed("monthly windows", corrected.monthly_windows_as_before())
+    assert as_before == CORRECTED["monthly windows"]["elements"]
+
+
+def test_a_split_that_leaked_is_never_continued_but_its_weights_can_be_read(tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    with pytest.raises(jf.HandleError, match=r"leaked.*Start from init"):
+        resumed("split across gaps")
+    shutil.copytree(GOLDEN / "split_across_gaps_v1", tmp_path, dirs_exist_ok=True)
+    before = contents()
+    with pytest.raises(jf.HandleError, match=r"leaked.*new checkpoint_dir"):
+        corrected.train(corrected.pipelines()["split across gaps"], 9, tmp_path)
+    assert contents() == before
+
+    # As the changelog says.
+    import orbax.checkpoint as ocp
+
+    stored = ocp.PyTreeCheckpointer().restore(tmp_path / "jaxflow_3/carry")
+    pieces = jf.data.from_segments([np.arange(50), np.arange(100, 150)]).split([0.8, 0.2])[0]
+    assert stored["0"] == pieces.shuffle(0).take(3).to_arrays().sum()

@@ -66,7 +66,7 @@ def test_where_a_mesh_needs_a_new_trace_a_reassigned_variable_is_refused(kind):
     ds = jf.data.range(4).map(lambda x: jax.nn.relu(x - offsets).sum())
     assert on_mesh(kind, lambda i: ds[i]) == [0, 0, 1, 3]
     drifted = centred_series()
-    with pytest.raises(ValueError, match="`mean` has been reassigned"):
+    with pytest.raises(ValueError, match=r"<lambda> .*test_maps.* reassigned"):
         on_mesh(kind, lambda i: drifted[i])
 
 

@@ -71,3 +71,35 @@ def test_a_masked_is_not_taken_for_its_values(mistake):
     with pytest.raises(TypeError, match=r"\.value"):
         mistake(batch)
     assert batch[0] is batch.value
+
+
+def test_filled_puts_real_entries_in_the_padding():
+    ds = jf.data.from_segments([{"x": np.float32([1, 2, 3]), "on": np.arange(3) > 0}])
+    batch = ds.sliding_window(2, drop_remainder=False).batch(4, drop_remainder=False)[0]
+    filled = batch.filled()
+    assert filled["x"].tolist() == [[1, 2], [2, 3], [3, 3], [1, 2]]
+    assert filled["on"].tolist() == [[False, True], [True, True], [True, True], [False, True]]
+    spoiled = jf.data.Masked(np.float32([[np.nan], [np.inf], [5]]), np.int8([0, 1, 1]))
+    assert spoiled.filled().tolist() == [[np.inf], [np.inf], [5]]
+    keys = jf.data.range(1).map(jax.random.key).batch(2, drop_remainder=False)[0].filled()
+    assert (keys == jax.random.key(0)).all()
+    with pytest.raises(ValueError, match="does not cover"):
+        jf.data.Masked(np.ones(3), np.ones(2, bool)).filled()
+
+
+def log_loss(w, batch, axis_name=None):
+    return jf.data.masked_mean(jnp.log(w * batch.filled()), batch.mask, axis_name=axis_name)
+
+
+def test_filled_keeps_gradients_finite_on_any_layout():
+    rows = jf.data.from_arrays(np.float32([1, 2, 3]))
+    batch = rows.batch(8, drop_remainder=False)
+    assert np.isnan(
+        jax.grad(lambda w: jf.data.masked_mean(jnp.log(w * batch[0].value), batch[0].mask))(2.0)
+    )
+    assert jax.grad(log_loss)(2.0, batch[0]) == pytest.approx(0.5)
+    with jax.set_mesh(jax.make_mesh((8,), ("d",))):
+        assert jax.jit(jax.grad(log_loss))(2.0, batch.distribute()[0]) == pytest.approx(0.5)
+    dealt = next(iter(jf.data.MultiDeviceIterator(rows)))  # Five shards hold only padding.
+    slopes = jax.pmap(lambda x: jax.lax.pmean(jax.grad(log_loss)(2.0, x, "d"), "d"), "d")(dealt)
+    np.testing.assert_allclose(slopes, 0.5, 1e-6)

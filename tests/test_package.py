@@ -29,6 +29,7 @@ LAYERS = [
     r"jaxflow\.data\.indexed",
     r"jaxflow\.data\.core",
     r"jaxflow\._loop",
+    r"jaxflow\._programs",
     r"jaxflow\.",
 ]
 

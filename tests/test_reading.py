@@ -1,6 +1,8 @@
 import copy
 import dataclasses
 import itertools
+import pickle
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +63,7 @@ def test_indexing():
     for dataset, index in [(ds, 3), (ds, -4), (ds, 2**70), (ds.repeat(), -1), (ds.take(0), 0)]:
         with pytest.raises(IndexError, match="no element"):
             dataset[index]
-    for index in (1.0, slice(2), np.arange(2), "a"):
+    for index in (1.0, (0, 1), None, "a"):
         with pytest.raises(TypeError, match=r"ds\[i\]"):
             ds[index]
 
@@ -99,3 +101,37 @@ def test_keys_can_be_elements():
     last = ds.cache().batch(4, drop_remainder=False)[1]
     data = jax.random.key_data(keys).tolist()
     assert jax.random.key_data(last.value).tolist() == [data[1], data[2], data[0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: jf.data.range(1500),
+        lambda: jf.data.range(1500).filter(jnp.isreal),
+        lambda: jf.data.from_source(list(range(1500))),
+        lambda: jf.data.from_iterable(range(1500)),
+        lambda: jf.data.MultiDeviceIterator(jf.data.range(1500).batch(5), jax.devices()[:2]),
+    ],
+    ids=["indexed", "stream", "host", "iterable", "shards"],
+)
+def test_threads_may_share_an_iterator(build):
+    iterator, seen = iter(build()), []
+
+    def read():
+        for element in itertools.islice(iterator, 2000):
+            seen.extend(np.ravel(getattr(element, "value", element)).tolist())
+
+    threads = [threading.Thread(target=read, daemon=True) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(120)
+    assert sorted(seen) == list(range(1500))
+    assert iterator.dataset.done(iterator.state)
+
+
+def test_a_copy_of_an_iterator_goes_on_by_itself():
+    iterator = iter(jf.data.range(4))
+    next(iterator)
+    copies = copy.copy(iterator), copy.deepcopy(iterator), pickle.loads(pickle.dumps(iterator))
+    assert [[int(x) for x in each] for each in (*copies, iterator)] == [[1, 2, 3]] * 4

@@ -100,6 +100,7 @@ def test_it_compiles_once(start, carry_on, data_on):
         ds = jf.data.from_arrays(placed(np.arange(50), data_on))
         return float(run(step, (placed(start, carry_on), 0), ds, until_step=n, every=7).carry[0])
 
+    jax.clear_caches()  # Other cases have compiled the same program.
     with compilations() as first:
         assert train(50) == 612.5
     with compilations() as second:
@@ -355,3 +356,25 @@ def test_tied_nnx_weights_stay_tied(tmp_path):
 def test_misuse_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(jf.data.range(3))
+
+
+@pytest.mark.parametrize(
+    "ds",
+    [
+        jf.data.range(100).forecast_windows(96, 24).repeat().batch(32),
+        jf.data.range(9).filter(lambda x: x < 0),
+        jf.data.range(9).filter(lambda x: x < 0).repeat(),
+    ],
+)
+def test_nothing_to_train_on_is_an_error(ds):
+    with pytest.raises(ValueError, match=r"(?s)dataset is empty.*range\(length="):
+        run(lambda n, x: (n + 1, None), 0, ds, until_step=1000)
+
+
+def test_a_job_that_has_nothing_left_to_do_is_not():
+    def count(n, _):
+        return n + 1, None
+
+    for ds in jf.data.range(3), jf.data.range(3).filter(jnp.isreal):
+        assert run(count, 0, ds, until_step=0).step == 0
+        assert run(count, 3, ds, state=run(count, 0, ds).state).carry == 3

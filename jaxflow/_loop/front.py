@@ -1,18 +1,22 @@
 """Traces a condition and a body, and runs them as one `lax.while_loop` with our derivative."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxflow._carry import require_structure, require_types
+from jaxflow._carry import promoted, require_structure, require_types
 from jaxflow._loop.body import Arguments, Body, Some, pick, put
+from jaxflow._loop.convolutions import for_loops
 from jaxflow._loop.result import with_derivative
 from jaxflow._loop.schedule import MAX_STEPS, depth_for
-from jaxflow._tracing import AnyFunction, referable, varying_axes, with_constants_as_arguments
+from jaxflow._programs.compiling import bounded_jit
+from jaxflow._programs.tracing import Closure, closure_of, trace, unshared_closure_of
+from jaxflow._tracing import AnyFunction, is_debugging, is_tracing, varying_axes
 
 Carry = TypeVar("Carry")
 Condition = Callable[[Arguments], jax.Array]
@@ -29,38 +33,40 @@ def loop(
     bound: int | None = None,
 ) -> Carry:
     """`lax.while_loop`, differentiable. `bound` promises a number of steps, to save memory."""
-    return _call(cond, body, init, bound, None)[0]
+    return _call(cond, body, init, bound, None, is_users=False)[0]
 
 
-def limited_loop(
-    cond: Callable[[Carry], Any], body: Callable[[Carry], Carry], init: Carry, limit: int
-) -> tuple[Carry, jax.Array]:
-    """Takes at most `limit` steps, and also says whether the condition had turned false."""
-    return _call(cond, body, init, limit, limit)
-
-
-class _Program(NamedTuple):
-    """Both jaxprs take their constants, and then the carry."""
-
-    cond: ClosedJaxpr
-    body: ClosedJaxpr
-    depth: int
-    limit: int | None
+def users_loop(
+    cond: Callable[[Carry], Any], body: Callable[[Carry], Carry], init: Carry, limit: int | None
+) -> tuple[Carry, jax.Array | None]:
+    """Takes at most `limit` steps and, if there is one, says whether the condition turned false."""
+    return _call(cond, body, init, limit, limit, is_users=True)
 
 
 def _call(
-    cond: AnyFunction, body: AnyFunction, init: Any, bound: int | None, limit: int | None
+    cond: AnyFunction,
+    body: AnyFunction,
+    init: Any,
+    bound: int | None,
+    limit: int | None,
+    is_users: bool,
 ) -> tuple[Any, Any]:
-    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+    if is_debugging():
         with contextlib.suppress(jax.errors.TracerBoolConversionError):
             return _in_python(cond, body, init, limit)
-    cond, body = referable(cond), referable(body)
+
+    def traced(function: AnyFunction) -> tuple[Any, Any]:
+        if is_users:
+            return trace("while_loop", function, function, init)
+        return jax.make_jaxpr(function, return_shape=True)(init)
+
     leaves, structure = jax.tree.flatten(init)
     while True:  # Until the carry's types are those that the body gives it.
         init = jax.tree.unflatten(structure, leaves)
-        stepped, after = jax.make_jaxpr(body, return_shape=True)(init)
+        stepped, after = traced(body)
         require_structure("while_loop", init, after)
-        tested = _trace_condition(cond, init)
+        tested, answer = traced(cond)
+        _require_boolean(answer)
         forwarded = set(range(len(leaves))) - set(_carried(stepped, len(leaves)))
         widened = [
             leaf if index in forwarded else _widened(leaf, result, tested.out_avals[0])
@@ -70,9 +76,13 @@ def _call(
             break
         leaves = widened
     require_types("while_loop", init, stepped.out_avals, promote=False)
-    test, step = map(with_constants_as_arguments, (tested, stepped))
-    program = _Program(test, step, depth_for(bound), limit)
-    leaves, finished = _compiled_run(program, tested.consts, stepped.consts, leaves)
+    if is_users:
+        test, step = (closure_of(each, is_tracing()) for each in (tested, stepped))
+        run = _run.jitted(step, test.program)
+    else:
+        test, step = map(unshared_closure_of, (tested, stepped))
+        run = _run.fresh()
+    leaves, finished = run(step, test, depth_for(bound), limit, leaves)
     return jax.tree.unflatten(structure, leaves), finished
 
 
@@ -84,23 +94,18 @@ def _in_python(cond: AnyFunction, body: AnyFunction, carry: Any, limit: int | No
     return carry, jnp.logical_not(more)
 
 
-def _trace_condition(cond: AnyFunction, init: Any) -> Any:
-    tested, answer = jax.make_jaxpr(cond, return_shape=True)(init)
+def _require_boolean(answer: Any) -> None:
     if getattr(answer, "shape", None) != () or answer.dtype != bool:
         described = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", answer)
         raise TypeError(
             f"while_loop: cond returned {described}. Return one boolean: compare the value, and "
             "reduce an array with any() or all()."
         )
-    return tested
 
 
 def _widened(leaf: Any, result: Any, predicate: Any) -> Any:
     """A Python scalar takes the body's dtype; under `shard_map`, a constant starts to vary."""
-    if jax.typeof(leaf).weak_type and jnp.issubdtype(result.dtype, jnp.number):
-        dtype = jnp.result_type(leaf, result.dtype)
-        if dtype != jax.typeof(leaf).dtype:
-            leaf = jax.lax.convert_element_type(leaf, dtype)
+    leaf = promoted(leaf, result)
     axes = result.manual_axis_type.varying | predicate.manual_axis_type.varying
     missing = tuple(axes - varying_axes(leaf))
     return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
@@ -112,45 +117,41 @@ def _carried(stepped: Any, size: int) -> tuple[int, ...]:
     return tuple(index for index in range(size) if results[index] is not inputs[index])
 
 
+@bounded_jit(2, 3)
 def _run(
-    program: _Program,
-    cond_constants: list[Any],
-    body_constants: list[Any],
-    leaves: list[Any],
+    stepped: Closure, tested: Closure, depth: int, limit: int | None, leaves: list[Any]
 ) -> tuple[list[Any], jax.Array | None]:
-    size, split = len(leaves), len(leaves) + len(cond_constants)
-    arguments = [*leaves, *cond_constants, *body_constants]
-    end, carried = len(arguments), _carried(program.body, size)
+    test, plain = tested.program.jaxpr, stepped.program.jaxpr
+    size, split = len(leaves), len(leaves) + len(tested.constants)
+    arguments = [*leaves, *tested.constants, *stepped.constants]
+    end, carried = len(arguments), _carried(plain, size)
 
     def cond(arguments: Arguments) -> jax.Array:
-        return jaxpr_as_fun(program.cond)(*arguments[size:split], *arguments[:size])[0]
+        return jaxpr_as_fun(for_loops(test))(*arguments[size:split], *arguments[:size])[0]
 
-    def step(arguments: Arguments) -> Some:
-        return pick(jaxpr_as_fun(program.body)(*arguments[split:end], *arguments[:size]), carried)
+    def step(jaxpr: ClosedJaxpr, arguments: Arguments) -> Some:
+        return pick(jaxpr_as_fun(jaxpr)(*arguments[split:end], *arguments[:size]), carried)
 
     def goes_on(arguments: Arguments) -> jax.Array:
         more = cond(arguments)
-        return more if program.limit is None else more & (arguments[end] < program.limit)
+        return more if limit is None else more & (arguments[end] < limit)
 
-    body = Body(step, carried)
-    effects = program.cond.effects | program.body.effects
+    body, forward = (Body(functools.partial(step, x), carried) for x in (plain, for_loops(plain)))
+    effects = test.effects | plain.effects
     replayable = all(type(effect).__name__ in _REPEATABLE for effect in effects)
     inputs = [jax.lax.stop_gradient(x) if replayable else x for x in arguments]
-    counting, inputs = _counting(body, cond, inputs)
+    counting, inputs = _counting(forward, cond, inputs)
     carry = jax.lax.while_loop(
         lambda carry: goes_on(put(inputs, carry)),
         lambda carry: counting.step(put(inputs, carry)),
         pick(inputs, counting.carried),
     )
     count = carry.pop(end)
-    finished = None if program.limit is None else ~cond(put(inputs, carry))
+    finished = None if limit is None else ~cond(put(inputs, carry))
     if replayable:
-        named = frozenset(x for x in program.body.effects if type(x).__name__ == _NAMED_AXIS)
-        carry |= with_derivative(carry, body, named, program.depth, count, arguments)
+        named = frozenset(x for x in plain.effects if type(x).__name__ == _NAMED_AXIS)
+        carry |= with_derivative(carry, body, named, depth, count, arguments)
     return put(arguments, carry)[:size], finished
-
-
-_compiled_run = jax.jit(_run, static_argnums=0)
 
 
 def _counting(body: Body, cond: Condition, arguments: Arguments) -> tuple[Body, list[jax.Array]]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflow._elementwise import is_key, select
+from jaxflow._elementwise import only, select
 from jaxflow._loop.body import Arguments, Body, Some, pick, put
 from jaxflow._tracing import varying_axes
 
@@ -45,7 +45,7 @@ def borrow_lanes(count: jax.Array, arguments: Arguments, batched: Collection[int
     lanes = jnp.zeros_like(count) + jnp.arange(count.shape[0], dtype=count.dtype)  # sharded alike
     lender = lanes == jax.lax.argmax(count, 0, count.dtype)
     return {
-        index: select(count > 0, value, _only(lender, value, lambda x: x.sum(0, x.dtype)))
+        index: select(count > 0, value, only(lender, value, lambda x: x.sum(0, x.dtype)))
         for index, value in pick(arguments, batched).items()
     }
 
@@ -55,17 +55,7 @@ def borrow_devices(count: jax.Array, arguments: Arguments, axes: tuple[Any, ...]
     rank = jnp.where(count > 0, jax.lax.axis_index(axes), -1)
     lender = jax.lax.axis_index(axes) == jax.lax.pmax(rank, axes)
     return {
-        index: select(count > 0, value, _only(lender, value, lambda x: jax.lax.psum(x, axes)))
+        index: select(count > 0, value, only(lender, value, lambda x: jax.lax.psum(x, axes)))
         for index, value in enumerate(arguments)
         if varying_axes(count) <= varying_axes(value)
     }
-
-
-def _only(chosen: jax.Array, value: jax.Array, total: Any) -> jax.Array:
-    """The chosen one's value, as a sum in which the others are zero."""
-    if is_key(value):
-        words = _only(chosen, jax.random.key_data(value), total)
-        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
-    value = jax.lax.stop_gradient(value)
-    number = value.astype(jnp.uint8) if value.dtype == bool else value
-    return total(select(chosen, number, jnp.zeros_like(number))).astype(value.dtype)

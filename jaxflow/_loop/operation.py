@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxflow._loop.body import Arguments, Some, pick, put
+from jaxflow._loop.convolutions import call_for_loops
 from jaxflow._tracing import keeping_64_bits
 
 T = TypeVar("T")
@@ -197,7 +198,7 @@ def _keeping_64_bits(rule: Callable[..., T]) -> Callable[..., T]:
 
 @_keeping_64_bits
 def _evaluate(count: jax.Array, *arguments: jax.Array, operation: Operation) -> list[jax.Array]:
-    results = operation.run(count, None, arguments)
+    results = call_for_loops(operation.run, count, None, arguments)
     return [results[index] for index in operation.outputs]
 
 

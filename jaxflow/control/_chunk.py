@@ -1,5 +1,6 @@
 """The compiled part of `run`: a fold that also records each step's metrics."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -8,93 +9,134 @@ import jax.numpy as jnp
 
 from jaxflow._carry import require_structure, require_unchanged
 from jaxflow._elementwise import set_row
-from jaxflow._tracing import AnyFunction, once_per_function
-from jaxflow.control._parts import Parts, separate
+from jaxflow._programs.compiling import bounded_jit
+from jaxflow._programs.tracing import Program, closure_of, trace
+from jaxflow._tracing import AnyFunction, is_debugging
+from jaxflow.control._parts import Parts, separate, settle
 from jaxflow.control._ties import tie, untie
-from jaxflow.data._reading import AnyState, Pipeline, fold_elements
+from jaxflow.data._reading import AnyState, Pipeline, element_type, fold_elements
 from jaxflow.data.core.budget import affordable
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.host.loading import fold_loaded
 from jaxflow.data.indexed.base import Operator, Plan
-from jaxflow.data.indexed.blocks import element_from
-from jaxflow.data.streams.base import Stream
 
 _METRICS_BYTES = 4 * 2**20
 _MAX_STEPS = 2**16
 
-_Loop = tuple[Parts, Any, jax.Array]
-"""The carry, the rows of metrics, and how many of those are filled."""
 
+@dataclasses.dataclass(frozen=True)
+class Chunks:
+    """The loops that run one traced step."""
 
-class Compiled(NamedTuple):
+    pipeline: Pipeline
     step: AnyFunction
-    """`(parts, element) -> (parts, metrics)`"""
-    chunk: AnyFunction
-    """`(parts, pipeline, state, steps) -> (parts, state, metrics)`, with `capacity` metric rows."""
-    loaded_chunk: AnyFunction
-    """`(parts, operator, plans, span) -> (parts, metrics)`, for a block read from the host."""
+    """From the carry's arrays and an element, to the new arrays and then the metrics."""
+    program: Program
+    metrics: Spec
+    rows: "_Rows"
+
+    @property
+    def capacity(self) -> int:
+        """The most steps in one chunk."""
+        return self.rows.capacity
+
+    def run(self, parts: Parts, state: AnyState, steps: jax.Array) -> tuple[Parts, AnyState, Any]:
+        """The carry and state after at most `steps`, and `capacity` rows of each metric."""
+        arrays, state, rows = self._call(chunk, parts, state, steps)
+        return dataclasses.replace(parts, arrays=arrays), state, rows
+
+    def run_loaded(self, parts: Parts, plans: Plan, span: jax.Array) -> tuple[Parts, Any]:
+        """Likewise, for a block that has been read from the host."""
+        arrays, rows = self._call(loaded_chunk, parts, plans, span)
+        return dataclasses.replace(parts, arrays=arrays), rows
+
+    def _call(self, loop: Any, parts: Parts, *arguments: Any) -> Any:
+        jitted = loop.jitted(self.pipeline, self.program)
+        return jitted(self.pipeline, self.rows, self.step, parts.arrays, *arguments)
 
 
-@once_per_function
-def compiled(user_step: AnyFunction) -> Compiled:
-    @jax.jit
-    def step(parts: Parts, element: Element) -> tuple[Parts, Any]:
-        result = user_step(untie(parts.join()), element)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            count = len(result) if isinstance(result, tuple | list) else 1
-            raise TypeError(
-                f"run: step returned {count} value{'s' * (count != 1)}. Return a pair "
-                "(carry, metrics), with None for no metrics."
-            )
-        carry = tie(result[0])
-        require_structure("run", parts.join(), carry)
-        return separate(carry, [leaf is None for leaf in parts.fixed]), result[1]
+def traced_step(step: AnyFunction, carry: Any, pipeline: Pipeline) -> tuple[Chunks, Parts]:
+    """Traces the step as it is now. Also gives the carry in the form that the step keeps."""
+    element, checked, traces = element_type(pipeline), functools.partial(_checked, step), []
 
-    def first(parts: Parts, pipeline: Pipeline) -> _Loop:
-        metrics = jax.eval_shape(step, parts, element_type(pipeline))[1]
-        blank = jax.tree.map(functools.partial(_blank_rows, capacity(Spec.of(metrics))), metrics)
-        return parts, blank, jnp.uint32(0)
+    def carry_after(parts: Parts) -> Parts:
+        traces.append(trace("run", step, checked, parts, element))
+        _, (after, _) = traces[-1]
+        return after
 
-    def record(loop: _Loop, element: Element) -> _Loop:
-        before, rows, count = loop
-        after, latest = step(before, element)
-        require_unchanged("run", before.tree(), after.tree())
-        return jax.tree.map(_as_strong_as, before, after), set_row(rows, count, latest), count + 1
+    parts = settle(tie(carry), carry_after, pipeline)
+    closed, (after, metrics) = traces[-1]
+    require_unchanged("run", parts.tree(), after.tree())
 
-    @jax.jit
-    def chunk(parts: Parts, pipeline: Pipeline, state: AnyState, steps: jax.Array) -> Any:
-        start = first(parts, pipeline)
-        (parts, rows, _), state = fold_elements(record, start, pipeline, state, steps)
-        return parts, state, rows
+    def in_python(arrays: list[jax.Array], element: Element) -> list[jax.Array]:
+        return jax.tree.leaves(checked(dataclasses.replace(after, arrays=arrays), element))
 
-    @jax.jit
-    def loaded_chunk(parts: Parts, operator: Operator, plans: Plan, span: jax.Array) -> Any:
-        return fold_loaded(record, first(parts, operator), operator, plans, span)[:2]
-
-    return Compiled(step, chunk, loaded_chunk)
+    closure, spec = closure_of(closed, differentiable=False), Spec.of(metrics)
+    capacity = affordable(_METRICS_BYTES, spec.nbytes, _MAX_STEPS)
+    rows = _Rows(capacity, tuple(closed.out_avals[len(parts.arrays) :]))
+    flat = jax.tree_util.Partial(in_python) if is_debugging() else closure
+    return Chunks(pipeline, flat, closure.program, spec, rows), parts
 
 
-def element_type(operator: Pipeline) -> Element:
-    """Like `element_spec`, with the sharding that is part of a type on an Explicit mesh."""
-    if operator.sharding is None:
-        return operator.outline.spec.tree()
-    if isinstance(operator, Stream):
-        return jax.eval_shape(operator.delivered, operator.outline.spec.tree())
-    return jax.eval_shape(element_from, operator, jax.ShapeDtypeStruct((2,), jnp.uint32))
+def _checked(step: AnyFunction, parts: Parts, element: Element) -> tuple[Parts, Any]:
+    result = step(untie(parts.join()), element)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        count = len(result) if isinstance(result, tuple | list) else 1
+        raise TypeError(
+            f"run: step returned {count} value{'s' * (count != 1)}. Return a pair "
+            "(carry, metrics), with None for no metrics."
+        )
+    carry = tie(result[0])
+    require_structure("run", parts.join(), carry)
+    return separate(carry, [leaf is None for leaf in parts.fixed]), result[1]
 
 
-def _blank_rows(count: int, metric: Any) -> jax.Array:
-    layout = jax.typeof(metric).sharding
-    stacked = layout.update(spec=jax.P(None, *layout.spec)) if layout.mesh.explicit_axes else None
-    return jnp.zeros((count, *metric.shape), metric.dtype, out_sharding=stacked)
+class _Rows(NamedTuple):
+    capacity: int
+    metrics: tuple[Any, ...]
+    """The JAX type of each."""
+
+    def blank(self) -> list[jax.Array]:
+        def rows(metric: Any) -> jax.Array:
+            layout = metric.sharding
+            stacked = layout.update(spec=jax.P(None, *layout.spec))
+            where = stacked if layout.mesh.explicit_axes else None
+            return jnp.zeros((self.capacity, *metric.shape), metric.dtype, out_sharding=where)
+
+        return list(map(rows, self.metrics))
 
 
-def capacity(metrics: Spec) -> int:
-    """The most steps in one chunk."""
-    return affordable(_METRICS_BYTES, metrics.nbytes, _MAX_STEPS)
+class _Loop(NamedTuple):
+    arrays: list[jax.Array]
+    rows: list[jax.Array]
+    filled: jax.Array
+
+
+def _recorded(step: AnyFunction, loop: _Loop, element: Element) -> _Loop:
+    results, size = step(loop.arrays, element), len(loop.arrays)
+    arrays = list(map(_as_strong_as, loop.arrays, results[:size]))
+    return _Loop(arrays, set_row(loop.rows, loop.filled, results[size:]), loop.filled + 1)
+
+
+@bounded_jit(1)
+def chunk(
+    pipeline: Pipeline, rows: _Rows, step: AnyFunction, arrays: Any, state: AnyState, steps: Any
+) -> Any:
+    start = _Loop(arrays, rows.blank(), jnp.uint32(0))
+    end, state = fold_elements(functools.partial(_recorded, step), start, pipeline, state, steps)
+    return end.arrays, state, end.rows
+
+
+@bounded_jit(1)
+def loaded_chunk(
+    host: Operator, rows: _Rows, step: AnyFunction, arrays: Any, plans: Plan, span: Any
+) -> Any:
+    start = _Loop(arrays, rows.blank(), jnp.uint32(0))
+    end = fold_loaded(functools.partial(_recorded, step), start, host, plans, span)
+    return end.arrays, end.rows
 
 
 def _as_strong_as(old: jax.Array, new: jax.Array) -> jax.Array:
     """A leaf that turned weakly typed would make the next chunk compile again."""
     weakened = jax.typeof(new).weak_type and not jax.typeof(old).weak_type
-    return jnp.asarray(new, new.dtype) if weakened else new
+    return jnp.asarray(new, old.dtype) if weakened else new

@@ -1,13 +1,16 @@
 """A whole pass over a dataset as one compiled loop."""
 
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
-from jaxflow._carry import require_unchanged
+from jaxflow._carry import promoted, require_unchanged
 from jaxflow._interrupts import interrupts_kept
-from jaxflow._tracing import AnyFunction, is_tracing, once_per_function
+from jaxflow._programs.compiling import bounded_jit
+from jaxflow._programs.tracing import closure_of, trace
+from jaxflow._tracing import AnyFunction, is_debugging, is_tracing
 from jaxflow.control._ties import tie, untie
 from jaxflow.data import _reading
 from jaxflow.data._dataset import Dataset, operator_of
@@ -37,7 +40,8 @@ def fold(
 
     Starts from `state`, or the beginning, and takes at most `steps` steps, which endless data
     requires. Returns the last carry, and the state to continue from. It is pure, so it runs under
-    jit, vmap and pmap, and another `state`, `steps` or data of the same shape never recompiles.
+    jit, vmap and pmap. Each call traces `step`, and compiles only if that computes something new:
+    another `state`, `steps` or data of the same shape never recompiles.
 
     >>> ds = jf.data.range(10)
     >>> total, state = jf.control.fold(jnp.add, 0, ds, steps=4)
@@ -45,80 +49,94 @@ def fold(
     (6, 45)
     """
     step = function("fold", "step", step)
-    operator = operator_of("fold", ds)
-    outline = operator.outline
+    pipeline = operator_of("fold", ds)
+    outline = pipeline.outline
     if steps is None and outline.endless:
         raise ValueError("fold: the dataset is endless. Pass steps=n, or limit it with take(n).")
     limit = MAX_COUNT if steps is None else integer_scalar("fold", "steps", steps)
     state = ds.init() if state is None else state
     if is_tracing():
-        _reading.require_state("fold", operator, state)
-        return _in_one_call(step, carry, operator, state, limit)
-    start = _reading.consumed("fold", operator, state)
-    if isinstance(operator, Stream):
-        return _over_stream(step, carry, operator, state, limit)
+        _reading.require_state("fold", pipeline, state)
+        return _Fold(step, carry, pipeline).in_one_call(state, limit)
+    start = _reading.consumed("fold", pipeline, state)
+    if isinstance(pipeline, Stream):
+        return _Fold(step, carry, pipeline).over_stream(state, limit)
     if start + limit > outline.size and outline.endless:
         raise ends.past_the_end("fold", outline.size, outline.endless)
-    if _reading.is_on_host(operator) and start < (end := min(start + int(limit), outline.size)):
-        return _reading_ahead(step, carry, operator, start, end)
-    return _in_one_call(step, carry, operator, state, limit)
+    if _reading.is_on_host(pipeline) and start < (end := min(start + int(limit), outline.size)):
+        return _Fold(step, carry, pipeline).reading_ahead(pipeline, start, end)
+    return _Fold(step, carry, pipeline).in_one_call(state, limit)
 
 
-def _in_one_call(
-    step: AnyFunction, carry: Any, operator: Pipeline, state: AnyState, limit: int | jax.Array
-) -> tuple[Any, AnyState]:
-    count = replicate(wide.words_of(limit), operator.sharding)
-    carry, state = _compiled(step).whole(tie(carry), operator, placed_for(operator, state), count)
-    return untie(carry), state
+class _Fold:
+    """One call. Compiled code sees only the carry's leaves, so only the step's trace matters."""
 
+    def __init__(self, step: AnyFunction, carry: Any, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._leaves, self._structure = jax.tree.flatten(tie(carry))
 
-def _over_stream(
-    step: AnyFunction, carry: Any, stream: Stream, state: AnyState, limit: int | jax.Array
-) -> tuple[Any, AnyState]:
-    with interrupts_kept():
-        result = _in_one_call(step, carry, stream, state, limit)
-        try:
-            _reading.consumed("fold", stream, result[1])
-        except (StreamError, ReadError) as error:
-            error.result = result
-            raise
-    return result
+        def checked(carry: Any, element: Element) -> list[Any]:
+            result = tie(step(untie(carry), element))
+            require_unchanged("fold", carry, result)
+            return jax.tree.leaves(result)
 
+        # Under shard_map and pmap, only the loop can tell which leaves come to vary by device.
+        if is_debugging() or jax.sharding.get_abstract_mesh().manual_axes:
+            self._step: Any = jax.tree_util.Partial(lambda x, y: checked(self._tied(x), y))
+            self._program: Any = self._step
+            return
+        element = _reading.element_type(pipeline)
+        while True:
+            closed, after = trace("fold", step, checked, self._tied(self._leaves), element)
+            before, self._leaves = self._leaves, list(map(promoted, self._leaves, after))
+            if all(map(operator.is_, before, self._leaves)):
+                break
+        self._step = closure_of(closed, differentiable=is_tracing())
+        self._program = self._step.program
 
-def _reading_ahead(
-    step: AnyFunction, carry: Any, operator: Operator, position: int, end: int
-) -> tuple[Any, AnyState]:
-    """Outside a trace, host data needs no callback: each block is read while the last is used."""
-    loader, carry = Loader(operator, end), tie(carry)
-    while position < end:
-        try:
-            block = loader.block_from(position)
-        except ReadError as error:
-            error.result = untie(carry), reading.state_at(operator, position)
-            raise
-        span = block.span(operator, position, block.stop)
-        # Waiting keeps blocks from piling up behind a slow step.
-        carry = jax.block_until_ready(_compiled(step).loaded(carry, operator, block.plans, span))
-        position = block.stop
-    return untie(carry), reading.state_at(operator, end)
+    def in_one_call(self, state: AnyState, limit: int | jax.Array) -> tuple[Any, AnyState]:
+        pipeline = self._pipeline
+        count = replicate(wide.words_of(limit), pipeline.sharding)
+        leaves, state = _fold.jitted(pipeline, self._program)(
+            pipeline, self._step, self._leaves, placed_for(pipeline, state), count
+        )
+        return untie(self._tied(leaves)), state
 
-
-class _Compiled(NamedTuple):
-    whole: AnyFunction
-    loaded: AnyFunction
-
-
-@once_per_function
-def _compiled(step: AnyFunction) -> _Compiled:
-    def checked(carry: Any, element: Element) -> Any:
-        result = tie(step(untie(carry), element))
-        require_unchanged("fold", carry, result)
+    def over_stream(self, state: AnyState, limit: int | jax.Array) -> tuple[Any, AnyState]:
+        with interrupts_kept():
+            result = self.in_one_call(state, limit)
+            try:
+                _reading.consumed("fold", self._pipeline, result[1])
+            except (StreamError, ReadError) as error:
+                error.result = result
+                raise
         return result
 
-    def fold(carry: Any, operator: Pipeline, state: AnyState, steps: jax.Array) -> Any:
-        return _reading.fold_elements(checked, carry, operator, state, steps)
+    def reading_ahead(self, host: Operator, position: int, end: int) -> tuple[Any, AnyState]:
+        """Outside a trace, host data needs no callback: a block is read while the last is used."""
+        loader, leaves = Loader(host, end), self._leaves
+        fold_block = _fold_block.jitted(host, self._program)
+        while position < end:
+            try:
+                block = loader.block_from(position)
+            except ReadError as error:
+                error.result = untie(self._tied(leaves)), reading.state_at(host, position)
+                raise
+            span = block.span(host, position, block.stop)
+            # Waiting keeps blocks from piling up behind a slow step.
+            leaves = jax.block_until_ready(fold_block(host, self._step, leaves, block.plans, span))
+            position = block.stop
+        return untie(self._tied(leaves)), reading.state_at(host, end)
 
-    def fold_block(carry: Any, operator: Operator, plans: Plan, span: jax.Array) -> Any:
-        return fold_loaded(checked, carry, operator, plans, span)
+    def _tied(self, leaves: list[Any]) -> Any:
+        return jax.tree.unflatten(self._structure, leaves)
 
-    return _Compiled(jax.jit(fold), jax.jit(fold_block))
+
+@bounded_jit()
+def _fold(pipeline: Pipeline, step: AnyFunction, leaves: Any, state: AnyState, steps: Any) -> Any:
+    return _reading.fold_elements(step, leaves, pipeline, state, steps)
+
+
+@bounded_jit()
+def _fold_block(host: Operator, step: AnyFunction, leaves: Any, plans: Plan, span: Any) -> Any:
+    return fold_loaded(step, leaves, host, plans, span)

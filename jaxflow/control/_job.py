@@ -10,10 +10,10 @@ from jaxflow._html import as_html
 from jaxflow._interrupts import interrupts_deferred
 from jaxflow._tracing import AnyFunction
 from jaxflow.control._checkpoints import Checkpoints
-from jaxflow.control._chunk import capacity, compiled, element_type
+from jaxflow.control._chunk import traced_step
 from jaxflow.control._metrics import MetricsLog
-from jaxflow.control._parts import Parts, placed_with, settle
-from jaxflow.control._ties import tie, untie
+from jaxflow.control._parts import Parts, placed_with
+from jaxflow.control._ties import untie
 from jaxflow.data import _reading
 from jaxflow.data._reading import AnyState, Pipeline
 from jaxflow.data.core import ends, wide
@@ -74,17 +74,11 @@ class Job:
         state: AnyState,
         checkpoints: Checkpoints | None,
     ) -> None:
-        self._compiled, self._operator, self._checkpoints = compiled(step), operator, checkpoints
+        self._operator, self._checkpoints = operator, checkpoints
         self._loader: Loader | None = None
         self._block: Block | None = None
-        element = element_type(operator)
-        parts = settle(
-            tie(carry),
-            lambda parts: jax.eval_shape(self._compiled.step, parts, element)[0],
-            operator,
-        )
-        metrics = Spec.of(jax.eval_shape(self._compiled.step, parts, element)[1])
-        self.longest_chunk, self._log = capacity(metrics), MetricsLog(metrics)
+        self._chunks, parts = traced_step(step, carry, operator)
+        self.longest_chunk, self._log = self._chunks.capacity, MetricsLog(self._chunks.metrics)
         if checkpoints is not None:
             parts, state = checkpoints.restore(parts) or (parts, state)
         self.first_step = self._saved_step = _reading.consumed("run", operator, state)
@@ -101,7 +95,7 @@ class Job:
             if _reading.is_on_host(operator):
                 return self._advance_loaded(operator, steps)
         count = replicate(wide.words_of(steps), operator.sharding)
-        parts, state, rows = self._compiled.chunk(parts, operator, state, count)
+        parts, state, rows = self._chunks.run(parts, state, count)
         taken = wide.int_of(state.position) - step
         try:
             _reading.consumed("run", operator, state)
@@ -122,7 +116,7 @@ class Job:
             self._block = self._loader.block_from(step)
         steps = min(steps, self._block.stop - step)
         span = self._block.span(operator, step, step + steps)
-        parts, rows = self._compiled.loaded_chunk(parts, operator, self._block.plans, span)
+        parts, rows = self._chunks.run_loaded(parts, self._block.plans, span)
         state = reading.state_at(operator, step + steps)
         self._log.write(step - self.first_step, steps, rows)
         self.done = _Done(step + steps, jax.block_until_ready(parts), state)

@@ -67,6 +67,8 @@ def run(
             raise ends.past_the_end("run", outline.size, outline.endless)
         last_step = min(until_step, outline.size)
 
+    if not outline.size:
+        raise _nothing_to_train_on(ds)
     team = Team((carry, operator, ds.init()))
     if team.is_shared:
         _require_one_job(team, ds, ds.init() if state is None else state, last_step, every)
@@ -76,7 +78,6 @@ def run(
         bar = Progress(progress and team.leads, job.first_step, last_step)
         with contextlib.closing(bar), contextlib.closing(job):
             _drive(job, team, last_step, every, callback, bar)
-        return job.result()
     except KeyboardInterrupt as cause:
         interrupted = Interrupted(f"run stopped after step {job.done.step:,}.")
         _rescue(job, interrupted, not team.is_shared or isinstance(cause, _InterruptedTogether))
@@ -84,6 +85,16 @@ def run(
     except Exception as error:
         _rescue(job, error, not team.is_shared and not isinstance(error, CheckpointError))
         raise
+    if not job.done.step and last_step != 0:
+        raise _nothing_to_train_on(ds)
+    return job.result()
+
+
+def _nothing_to_train_on(ds: Dataset) -> ValueError:
+    return ValueError(
+        "run: the dataset is empty, so there is nothing to train on. Check that its series are "
+        f"long enough for its windows and batches, and that any filter keeps something.\n{ds!r}"
+    )
 
 
 class _InterruptedTogether(KeyboardInterrupt):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxflow._elementwise import nan_unless, poison, select
-from jaxflow._loop import MAX_STEPS, limited_loop, loop
+from jaxflow._loop import MAX_STEPS, users_loop
 from jaxflow.data.core.arguments import whole_number
 
 Carry = TypeVar("Carry")
@@ -41,13 +41,13 @@ def while_loop(
                 "while_loop(cond, body, init)."
             )
     if max_steps is None:
-        return loop(cond, body, init)
+        return users_loop(cond, body, init, None)[0]
     limit = whole_number("while_loop", "max_steps", max_steps)
     if limit >= MAX_STEPS:
         raise ValueError(
             f"while_loop: max_steps is {limit:,}, and the limit is {MAX_STEPS - 1:,}. Leave it out."
         )
-    carry, finished = limited_loop(cond, body, init, limit)
+    carry, finished = users_loop(cond, body, init, limit)
     if isinstance(finished, jax.core.Tracer):
         return _poisoned_unless(finished, carry)
     if not finished:

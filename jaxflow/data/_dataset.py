@@ -1,14 +1,16 @@
 """`Dataset`: chained verbs, as a thin front over a tree of operators."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import jax
+import numpy as np
 
-from jaxflow.data import _display, _habits, _handles, _reading, _verbs
+from jaxflow.data import _collecting, _display, _habits, _handles, _reading, _verbs
 from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data._recipe import Recipe, Stage, stage, vocabulary_of
+from jaxflow.data._recipe import Recipe, Stage, digest_of, random_map_stage, stage, vocabulary_of
 from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import (
     MAX_COUNT,
@@ -25,7 +27,7 @@ from jaxflow.data.core.outline import require_decoded
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.indexed import cache, distribute, order, split, windows
+from jaxflow.data.indexed import cache, distribute, order, select, split, windows
 from jaxflow.data.streams.base import Stream
 
 
@@ -46,7 +48,7 @@ class Dataset:
     _recipe: Recipe
     _sharding: jax.NamedSharding | None = static(default=None)
 
-    @property
+    @functools.cached_property
     def _reader(self) -> Pipeline:
         """The operator to read from. Verbs build on `_operator`, so distribute stays last."""
         if self._sharding is None:
@@ -102,13 +104,52 @@ class Dataset:
             return not self.done(self.init())
         return self._operator.size > 0
 
-    def __getitem__(self, index: int | jax.Array) -> Element:
-        """One element, at the same cost wherever it is. The index may be negative, or traced."""
-        if isinstance(index, slice):
-            raise TypeError(f"ds[i]: got {index}. For a range, use ds.take(stop).skip(start).")
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray[Any, Any]) -> "Dataset": ...
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any] | jax.Array) -> Element: ...
+
+    def __getitem__(self, index: Any) -> Any:
+        """One element, at the same cost wherever it is. The index may be negative, or traced.
+
+        A slice gives a dataset, by `take`, `shard` and `skip`, and so does an array, by `select`.
+
+        >>> ds = jf.data.range(10)
+        >>> int(ds[-1]), ds[2:5].to_arrays().tolist(), ds[[7, 0]].to_arrays().tolist()
+        (9, [2, 3, 4], [7, 0])
+        """
         if type(index) is not int:
+            if isinstance(index, slice):
+                return self._sliced(index)
+            if isinstance(index, list | range) or getattr(index, "shape", ()) != ():
+                return self.select(index)
             index = integer_scalar("ds[i]", "the index", index, minimum=-MAX_COUNT)
         return _reading.element_at(_verbs.indexed_only("ds[i]", self._reader), index)
+
+    def _sliced(self, part: slice) -> "Dataset":
+        start, stop, step = (
+            None if x is None else whole_number("ds[a:b]", "a bound or step", x, -MAX_COUNT)
+            for x in (part.start, part.stop, part.step)
+        )
+        if step == 0:
+            raise ValueError("ds[a:b]: the step is 0. Pass another, or leave it out.")
+        step = step or 1
+        if min(start or 0, stop or 0, step) < 0:
+            start, stop, step = slice(start, stop, step).indices(len(self))
+            if step < 0:
+                return self.select(range(start, stop, step))
+        ds, (rounds, first) = self if stop is None else self.take(stop), divmod(start or 0, step)
+        ds = ds.shard(step, first) if step > 1 else ds
+        return ds.skip(rounds) if rounds else ds
+
+    def to_arrays(self) -> Element:
+        """Every element of finite data, stacked along a new leading axis, as NumPy arrays.
+
+        >>> jf.data.range(5).filter(lambda x: x > 2).to_arrays().tolist()
+        [3, 4]
+        """
+        return _collecting.to_arrays(self._operator, self._sharding)
 
     @property
     def element_spec(self) -> Element:
@@ -292,14 +333,16 @@ class Dataset:
         return self._then(_verbs.map_elements(self._operator, f), stage("map", f))
 
     def random_map(self, f: Callable[[Element, jax.Array], Element], key: Key) -> "Dataset":
-        """Applies `f(element, key)`, with a key of its own for each element and epoch.
+        """Applies `f(element, key)`, with a key of its own for each element, epoch and shard.
+
+        Each `random_map` in a chain needs another `key`.
 
         >>> noisy = jf.data.range(4).random_map(lambda x, key: x + jax.random.uniform(key), 0)
         >>> bool(noisy[3] == noisy.batch(2)[1][1]), bool(noisy[3] == noisy.epoch(1)[3])
         (True, False)
         """
         f, words = function("random_map", "f", f), key_words("random_map", key)
-        last = stage("random_map", f, key=words)
+        last = random_map_stage(self._recipe, f, key, words)
         return self._then(_verbs.random_map(self._operator, f, words), last)
 
     def host_map(self, f: Callable[[Any], Any], *, threads: int | None = None) -> "Dataset":
@@ -346,6 +389,8 @@ class Dataset:
     def skip(self, n: int) -> "Dataset":
         """All but the first `n` elements. No skipped element is read.
 
+        It is refused on one pass of overlapping windows, where it would look like a held-out part.
+
         >>> int(jf.data.range(10).repeat().skip(2**40)[0])
         6
         """
@@ -363,12 +408,31 @@ class Dataset:
         last = stage("shard", num_shards=num_shards, index=index)
         return self._then(_verbs.shard(self._operator, num_shards, index), last)
 
+    def select(self, indices: Any) -> "Dataset":
+        """The elements at those positions, in that order.
+
+        Args:
+            indices: Integers, which may be negative, repeated or traced; or a boolean for each
+                element. Windows never cross a gap between ascending indices.
+
+        >>> ds = jf.data.from_arrays(np.array([10, 11, 12, 13]))
+        >>> ds.select([3, 0]).to_arrays().tolist()
+        [13, 10]
+        >>> ds.select([True, False, True, False]).to_arrays().tolist()
+        [10, 12]
+        """
+        whole = _verbs.indexed_only("select", self._operator)
+        positions = select.positions_of(whole.outline, indices)
+        digest = positions if isinstance(positions, jax.core.Tracer) else digest_of(positions)
+        last = stage("select", count=len(positions), indices=digest)
+        return self._then(select.select(whole, positions), last)
+
     def split(
         self, parts: Sequence[float], key: Key | None = None, context: int = 0
     ) -> tuple["Dataset", ...]:
         """Divides the dataset by fractions or counts that cover it. Membership never changes.
 
-        Each segment is cut in order or, with `key`, all elements are dealt out at random.
+        Each series is cut once, in order, or, with `key`, all elements are dealt out at random.
         `context` lends each later part that many earlier rows, as look-back for its first windows.
 
         >>> train, test = jf.data.range(10).split([0.8, 0.2], context=3)
@@ -379,10 +443,14 @@ class Dataset:
         context = whole_number("split", "context", context)
         parts = reals("split", "parts", parts, "[0.8, 0.2]")
         shares, whole = tuple(parts), _verbs.indexed_only("split", self._operator)
-        return tuple(
-            self._then(part, stage("split", parts=shares, part=number, context=context, key=words))
-            for number, part in enumerate(split.split(whole, parts, words, context))
-        )
+        result = []
+        for number, part in enumerate(split.split(whole, parts, words, context)):
+            verb = _handles.SPLIT_ACROSS_GAPS if part.spans_gaps else "split"
+            last = stage(
+                verb, called="split", parts=shares, part=number, context=context, key=words
+            )
+            result.append(self._then(part.operator, last))
+        return tuple(result)
 
     # Making a stream
 

@@ -10,18 +10,24 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from jaxflow.data._recipe import Recipe, stage
+from jaxflow.data._recipe import Recipe, Stage, stage
 from jaxflow.data.core.outline import Outline
 from jaxflow.data.core.spec import Spec
 from jaxflow.errors import HandleError
 
 VERSION = 1
 MAX_LENGTH = 2**20
+SPLIT_ACROSS_GAPS = "split_across_gaps"
+"""The verb of a part that differs from what cutting each piece of a series by itself gives."""
 _MAX_VALUE = 120  # characters of JSON; longer values are stored as a summary and a digest
 _MAX_DIFFERENCES = 4
 
 _VERSION = re.compile(r"jaxflow([1-9][0-9]{0,5})\.")
 _PARTS = re.compile(r"(jaxflow[0-9]+\.([\w-]+))\.([0-9a-f]{16})", re.ASCII)
+
+
+_Described = list[tuple[str, dict[str, Any]]]
+"""Each stage's verb, and its values by name."""
 
 
 class DamagedHandle(HandleError):
@@ -100,16 +106,59 @@ def decode(handle: Any, held: int = 0) -> Contents:
 def decode_for(handle: Any, recipe: Recipe, outline: Outline, held: int = 0) -> Contents:
     contents = decode(handle, held)
     if problem := mismatch(contents, recipe, outline):
-        raise HandleError(
-            f"The handle belongs to another pipeline: {problem}. "
-            "Build the pipeline as it was when the handle was made, or start from init()."
-        )
+        raise HandleError(f"The handle belongs to another pipeline: {problem}")
     return contents
 
 
 def mismatch(contents: Contents, recipe: Recipe, outline: Outline) -> str | None:
-    """How the handle differs from this pipeline, if it does."""
+    """How the handle differs from this pipeline, if it does, and how to go on."""
     expected = _describe(recipe, outline)
+    verbs = [verb for verb, _ in expected]
+    piecewise = ["split" if verb == SPLIT_ACROSS_GAPS else verb for verb in verbs]
+    if verbs != piecewise == [stored[0] for stored in contents.stages]:
+        return _SPLIT_LEAKED
+    remedy = "Build the pipeline as it was when the handle was made, or start from init()."
+    if calendars := [n for n, each in enumerate(recipe) if each.calendar_gaps]:
+        uncut = _with_stored_gaps(expected, contents, calendars)
+        if not any(map(_uses_segments, recipe)):
+            expected = uncut
+        elif uncut != expected:
+            remedy += _FIXED_GAP
+    problem = _difference(contents, expected, outline)
+    return problem and f"{problem}. {remedy}"
+
+
+_SPLIT_LEAKED = (
+    "its split cut each piece of a series between gaps by itself, which leaked: test rows came "
+    "before training rows. This split cuts each series once, in time, so it has other rows and the "
+    "position means nothing in it. Start from init(), or with a new checkpoint_dir. A model that "
+    "was trained on the leaking split has seen the test period, so train it anew to evaluate it; "
+    "the changelog shows how to read its weights."
+)
+_FIXED_GAP = (
+    " A max_gap in days or months follows the calendar. If the handle is from jaxflow 0.1, where "
+    "it did not, pass a timedelta, with 30 days for a month."
+)
+
+
+def _uses_segments(each: Stage) -> bool:
+    if each.verb in ("split", SPLIT_ACROSS_GAPS):
+        return "key" not in each.words
+    return each.verb in ("sliding_window", "forecast_windows")
+
+
+def _with_stored_gaps(expected: _Described, contents: Contents, sources: list[int]) -> _Described:
+    """The stages, with those sources cut as the handle says."""
+    result = list(expected)
+    for number in sources:
+        verb, fields = expected[number]
+        stored = contents.stages[number] if number < len(contents.stages) else []
+        if stored[:1] == [verb] and len(stored) == 1 + len(fields):
+            result[number] = verb, fields | {"segments": stored[-2], "boundaries": stored[-1]}
+    return result
+
+
+def _difference(contents: Contents, expected: _Described, outline: Outline) -> str | None:
     theirs, ours = [x[0] for x in contents.stages], [verb for verb, _ in expected]
     if theirs != ours:
         return f"the operators are {_chain(theirs)} in the handle but {_chain(ours)} in the dataset"
@@ -130,7 +179,7 @@ def mismatch(contents: Contents, recipe: Recipe, outline: Outline) -> str | None
     return "; ".join(differences[:_MAX_DIFFERENCES]) or None
 
 
-def _describe(recipe: Recipe, outline: Outline) -> list[tuple[str, dict[str, Any]]]:
+def _describe(recipe: Recipe, outline: Outline) -> _Described:
     return [
         (each.verb, {name: _brief(value) for name, value in each.fields().items()})
         for each in (*recipe, stage("element", spec=outline.spec))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxflow.data._dataset import Dataset, assembled
 from jaxflow.data._recipe import source_stage, stage
 from jaxflow.data.core.arrays import is_numeric
+from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.outline import History, Outline
 from jaxflow.data.core.spec import Spec, require_same
 from jaxflow.data.host import iterables, operators, readers
@@ -74,7 +75,7 @@ def from_source(source: Any) -> Dataset:
     operators.require_an_element("from_source", len(source))
     reader = readers.Objects(source)
     spec, history = operators.described(reader.items([0])[0])
-    return _source("from_source", Outline(len(source), spec, history=history), reader)
+    return _source("from_source", Outline(len(source), spec, history=history), reader, source)
 
 
 def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) -> Dataset:
@@ -106,6 +107,6 @@ def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) ->
     return assembled(stream, (stage("iterable", called="from_iterable", spec=stream.outline.spec),))
 
 
-def _source(verb: str, outline: Outline, reader: readers.Reader) -> Dataset:
-    source = operators.HostRows(outline, reader)
+def _source(verb: str, outline: Outline, reader: readers.Reader, *given: Any) -> Dataset:
+    source = operators.HostRows(outline, reader, identity=Identity(*given))
     return assembled(source, (source_stage(verb, source),))

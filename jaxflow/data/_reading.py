@@ -5,17 +5,19 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxflow._elementwise import row
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_tracing
 from jaxflow.data import _handles
 from jaxflow.data._recipe import Recipe
 from jaxflow.data.core import wide
 from jaxflow.data.core.iterator import Iterator
-from jaxflow.data.core.outline import History
+from jaxflow.data.core.outline import History, require_decoded
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.spec import Element
 from jaxflow.data.host import loading
 from jaxflow.data.host.iterator import HostIterator
-from jaxflow.data.indexed import distribute, loop
+from jaxflow.data.indexed import blocks, distribute, loop
 from jaxflow.data.indexed import reading as indexed
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.iterator import IndexedIterator
@@ -75,6 +77,21 @@ def element_at(operator: Operator, index: int | jax.Array) -> Element:
     if inside and is_on_host(operator) and not is_tracing():
         return loading.element_at(operator, int(index) % operator.size)
     return indexed.element_at(operator, index)
+
+
+def element_type(pipeline: Pipeline) -> Element:
+    """Like `element_spec`, with the sharding that is part of a type on an Explicit mesh."""
+    require_decoded("reading", pipeline.outline)
+    if pipeline.sharding is None:
+        return pipeline.outline.spec.tree()
+    return _laid_out.eval_shape(pipeline)
+
+
+@bounded_jit()
+def _laid_out(pipeline: Pipeline) -> Element:
+    if isinstance(pipeline, Stream):
+        return pipeline.delivered(row(pipeline.blank(1), 0))
+    return blocks.element_from(pipeline, wide.zero())
 
 
 def is_on_host(pipeline: Pipeline) -> bool:

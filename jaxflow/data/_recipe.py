@@ -11,10 +11,16 @@ import numpy as np
 
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core import wide
-from jaxflow.data.core.function import Pinned
-from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.identity import Identity
+from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.indexed import tables
 from jaxflow.data.indexed.base import Operator
+
+
+class _Held(Ignored):
+    @property
+    def function(self) -> Any:
+        return self.value
 
 
 @pytree
@@ -25,7 +31,8 @@ class Stage:
     settings: tuple[tuple[str, Any], ...] = static()
     words: dict[str, Any]
     """Settings that are uint32 arrays. They are leaves, so a new value never retraces."""
-    function: Pinned | None = static()
+    function: Ignored | None = static()
+    """Keeps the user's function alive, for display and for tracing it under a mesh."""
     vocabulary: tuple[tuple[str, tuple[Any, ...]], ...] = static(default=())
     made: Any = static(default=None)
     """For display: the result's outline, and whether it is a stream."""
@@ -36,6 +43,9 @@ class Stage:
     """For display: the columns of a table that its elements lack."""
     calendar_gaps: bool = static(default=False)
     """Whether a table's `max_gap` follows the calendar."""
+
+    key: Ignored | None = static(default=None)
+    """The key of a random_map, in a form that can be compared even where `words` are traced."""
 
     def fields(self) -> dict[str, Any]:
         """Every setting as a concrete value, in the order that handles store them."""
@@ -58,21 +68,38 @@ def stage(
 ) -> Stage:
     words = {k: v for k, v in settings.items() if isinstance(v, jax.Array | np.ndarray)}
     fixed = tuple((k, v) for k, v in settings.items() if k not in words)
-    return Stage(verb, fixed, words, None if function is None else Pinned(function), called=called)
+    return Stage(verb, fixed, words, None if function is None else _Held(function), called=called)
 
 
 def source_stage(
     verb: str, source: Operator, vocabulary: Mapping[str, Any] | None = None, **details: Any
 ) -> Stage:
     """`details` are further fields of the stage."""
-    lengths, digest = source.segments().lengths, None
-    if len(lengths) > 1:  # Digested once, here, so that handles take constant time.
-        first_bytes = hashlib.sha256(lengths.astype(">i8").tobytes()).digest()[:8]
-        digest = tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
+    lengths = source.segments().lengths
+    digest = digest_of(lengths) if len(lengths) > 1 else None
     spec = source.outline.spec
     own = stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
     words = tuple((vocabulary or {}).items())
     return dataclasses.replace(own, vocabulary=words, called=verb, **details)
+
+
+def digest_of(numbers: tables.Integers) -> tables.Column:
+    """Made once, when the pipeline is built, so that handles take constant time."""
+    first_bytes = hashlib.sha256(numbers.astype(">i8").tobytes()).digest()[:8]
+    return tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
+
+
+def random_map_stage(recipe: Recipe, function: AnyFunction, key: Any, words: jax.Array) -> Stage:
+    is_traced = isinstance(words, jax.core.Tracer)
+    token = Identity(key) if is_traced else Ignored(jax.device_get(words).tolist())
+    if any(earlier.key is not None and earlier.key.value == token.value for earlier in recipe):
+        shown = key if isinstance(key, int | np.integer) else "this key"
+        raise ValueError(
+            f"random_map: an earlier random_map of this pipeline has {shown} as its key too, so "
+            "both would draw the same numbers for an element. Give each a key of its own, such as "
+            "the seeds 0 and 1, or the halves of jax.random.split(key)."
+        )
+    return dataclasses.replace(stage("random_map", function, key=words), key=token)
 
 
 def vocabulary_of(verb: str, recipe: Recipe) -> dict[str, tuple[Any, ...]]:

@@ -26,6 +26,7 @@ _REMEDIES = {
     "ds[i]": "Iterate it, or use skip(i).take(1).",
     "shuffle": "Pass buffer_size, or shuffle before it becomes a stream, which needs no buffer.",
     "split": "Split before it becomes a stream.",
+    "select": "Select before it becomes a stream, or use take, skip, shard or filter.",
     "cache": "Cache before it becomes a stream.",
 }
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.control._while_loop import while_loop
+from jaxflow._loop import loop as while_loop
 from jaxflow.control.graph.frames import Frame, entry_of, update_of
 from jaxflow.control.graph.nodes import (
     Kind,

@@ -1,5 +1,6 @@
 """Checks of the numbers and keys that users pass."""
 
+import contextlib
 import operator
 from collections.abc import Mapping, Set
 from numbers import Real
@@ -71,6 +72,13 @@ def reals(verb: str, name: str, value: Any, example: str) -> list[Any]:
 
 def key_words(verb: str, key: Any) -> jax.Array:
     """The uint32 data of a key. Seed `s` has the data of a default `jax.random.key(s)`."""
+    # A key that is known stays so inside jit, where verbs can then still check their results.
+    is_traced = isinstance(key, jax.core.Tracer)
+    with contextlib.nullcontext() if is_traced else jax.core.eval_context():
+        return _key_words(verb, key)
+
+
+def _key_words(verb: str, key: Any) -> jax.Array:
     if isinstance(key, jax.Array | np.ndarray):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             if key.shape:

@@ -1,58 +1,36 @@
-"""A user's function, traced once when it joins a pipeline.
+"""A user's function, traced when it joins a pipeline.
 
 Tracing it again at each use would read its variables as they are by then, so a lambda made in a
 loop would change meaning. Instead the trace is kept, and the arrays it closes over become leaves.
 """
 
-import contextlib
-import dataclasses
-import dis
-import inspect
+import functools
 import weakref
-from collections.abc import Hashable
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxflow._tracing import (
-    AnyFunction,
-    once_per_function,
-    varying_axes,
-    with_constants_as_arguments,
-)
+from jaxflow._programs import tracing
+from jaxflow._programs.fingerprint import Fingerprint
+from jaxflow._tracing import AnyFunction, varying_axes
 from jaxflow.data.core.arrays import narrowed
-from jaxflow.data.core.outline import Node
-from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.outline import Mark, Node
+from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.spec import Element, Spec
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Program:
-    """One trace. JAX's caches keep it for long, so the function and constants stay outside."""
-
-    jaxpr: Any
-    result: Spec
-    mesh: Any
-    closes_over_mesh: bool
-    function: "weakref.ref[AnyFunction]"
-
-    def __deepcopy__(self, memo: Any) -> "Program":
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A dataset with a map cannot be pickled: traced again elsewhere, the function might "
-            "compute something else. Build the pipeline in each process, and store a handle."
-        )
 
 
 @pytree
 class Function:
-    program: Program = static()
-    constants: list[jax.Array]
+    closure: tracing.Closure
+    result: Spec = static()
+    mesh: Any = static()
+    """The one that was set when it was traced."""
+    closes_over_mesh: bool = static()
+    origin: Ignored = static()
+    """A weak reference to the function, which JAX's caches must not keep, and its verb."""
 
     def over(self, axes: int, *arguments: Element) -> Element:
         """Applies the function to each element along `axes` leading axes."""
@@ -61,76 +39,80 @@ class Function:
             function = jax.vmap(function)
         return function(*arguments)
 
+    def depends_on(self) -> list[list[bool]]:
+        """For each array of the result, whether it is computed from each of the arguments'."""
+        jaxpr, count = self.closure.program.jaxpr.jaxpr, len(self.result.leaves)
+        return [
+            dce_jaxpr(jaxpr, [n == wanted for n in range(count)])[1][len(self.closure.constants) :]
+            for wanted in range(count)
+        ]
+
+    def marks(self, given: Sequence[Mark]) -> list[Mark]:
+        """Those of the result's arrays, from those of the first arguments'."""
+        if not any(given):
+            return [Mark.NONE] * len(self.result.leaves)
+        return [max(compress(given, used), default=Mark.NONE) for used in self.depends_on()]
+
     def _apply(self, *arguments: Element) -> Element:
-        program, leaves = self.program, jax.tree.leaves(arguments)
-        program.result.require_representable()
+        self.result.require_representable()
         # A trace made while a mesh was set is valid only under that mesh.
-        moved = not program.mesh.empty and program.mesh != jax.sharding.get_abstract_mesh()
-        if moved or any(map(_typed_by_mesh, [*leaves, *self.constants])):
-            return _trace_again(program, arguments)
-        results = jaxpr_as_fun(program.jaxpr)(*self.constants, *leaves)
-        return jax.tree.unflatten(program.result.structure, results)
+        moved = not self.mesh.empty and self.mesh != jax.sharding.get_abstract_mesh()
+        if moved or any(map(_typed_by_mesh, jax.tree.leaves((arguments, self.closure)))):
+            return self._apply_on_mesh(arguments)
+        return jax.tree.unflatten(self.result.structure, self.closure(*arguments))
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pinned:
-    """Keeps a callable alive, and compares by its identity whatever its own `==` does."""
-
-    function: AnyFunction
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pinned) and other.function is self.function
-
-    def __hash__(self) -> int:
-        return id(self.function)
-
-    def __deepcopy__(self, memo: Any) -> "Pinned":
-        return self
-
-
-@dataclasses.dataclass
-class _Traces:
-    functions: dict[Hashable, Function] = dataclasses.field(default_factory=dict)
-    variables: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-_traces_of = once_per_function(lambda _: _Traces())
+    def _apply_on_mesh(self, arguments: Element) -> Element:
+        """JAX needs a new trace here, so the function must still be what it was."""
+        reference, verb = self.origin.value
+        function = reference()
+        assert function is not None, "the Dataset pins it"
+        if jax.sharding.get_abstract_mesh().manual_axes and self.closes_over_mesh:
+            raise ValueError(
+                f"{verb}: {tracing.described(function)} closes over an array on an Explicit mesh, "
+                "which JAX cannot use in code that runs on each device. Close over "
+                "np.asarray(array), or make the array before setting the mesh."
+            )
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            now = _trace(verb, function, Spec.of(arguments).tree())[0]
+        if Fingerprint(now, exact=False) != Fingerprint(self.closure.program.jaxpr, exact=False):
+            raise ValueError(
+                f"{verb}: under this mesh or shard_map {tracing.described(function)} must be "
+                "traced again, but a value that it reads has been reassigned since the pipeline "
+                "was built. Bind the value, as in `lambda x, mean=mean: ...`."
+            )
+        jaxpr, leaves = _trace(verb, function, arguments)[0].jaxpr, jax.tree.leaves(arguments)
+        results = jax.core.eval_jaxpr(jaxpr, self.closure.constants, *leaves)
+        return jax.tree.unflatten(self.result.structure, results)
 
 
 def trace(verb: str, function: AnyFunction, arguments: Spec) -> Function:
-    """Traces a `referable` function, unless it has been traced for these arguments before."""
-    traces = _traces_of(function)
-    mesh = jax.sharding.get_abstract_mesh()
-    context = arguments, jnp.result_type(int), mesh
-    known = traces.functions.get(context)
-    # Tracers among the constants belong to a transformation that may have ended.
-    if known is None or any(isinstance(x, jax.core.Tracer) for x in known.constants):
-        try:
-            closed, result = jax.make_jaxpr(lambda *args: _call(function, args), return_shape=True)(
-                *arguments.tree()
-            )
-        except Exception as error:
-            error.add_note(
-                f"{verb} traced this function with JAX, passing the element as one argument: "
-                f"{Spec.of(arguments.tree()[0])}"
-            )
-            raise
-        if not closed.out_avals:
-            raise ValueError(
-                f"{verb}: the function returned {result!s:.100}. Return at least one array."
-            )
-        constants = [jnp.asarray(x) for x in closed.consts]
-        jaxpr = with_constants_as_arguments(closed)
-        on_mesh = any(isinstance(x, jax.Array) and _explicit(x) for x in closed.consts)
-        program = Program(jaxpr, Spec.of(result), mesh, on_mesh, weakref.ref(function))
-        traces.functions[context] = Function(program, constants)
-        traces.variables = _variables(function)
-    return traces.functions[context]
+    """Traces a `referable` function."""
+    try:
+        closed, result = _trace(verb, function, arguments.tree())
+    except Exception as error:
+        error.add_note(f"It gets the element as one argument: {Spec.of(arguments.tree()[-1])}")
+        raise
+    if not closed.out_avals:
+        raise ValueError(
+            f"{verb}: {tracing.described(function)} returned {result!s:.100}. "
+            "Return at least one array."
+        )
+    return Function(
+        tracing.closure_of(closed, differentiable=True),
+        Spec.of(result),
+        jax.sharding.get_abstract_mesh(),
+        any(isinstance(x, jax.Array) and _explicit(x) for x in closed.consts),
+        Ignored((weakref.ref(function), verb)),
+    )
 
 
-def _call(function: AnyFunction, arguments: Element) -> Element:
+def _trace(verb: str, function: AnyFunction, arguments: Element) -> tuple[Any, Any]:
+    return tracing.trace(verb, function, functools.partial(_call, verb, function), *arguments)
+
+
+def _call(verb: str, function: AnyFunction, *arguments: Element) -> Element:
     def as_array(path: Any, leaf: Any) -> jax.Array:
-        return narrowed(f"map: the function's result{jax.tree_util.keystr(path)}", leaf)
+        return narrowed(f"{verb}: the function's result{jax.tree_util.keystr(path)}", leaf)
 
     result = function(*arguments)
     if isinstance(getattr(result, "_operator", None), Node):
@@ -149,47 +131,3 @@ def _typed_by_mesh(value: jax.Array) -> bool:
 
 def _explicit(value: jax.Array) -> bool:
     return bool(jax.typeof(value).sharding.mesh.explicit_axes)
-
-
-def _trace_again(program: Program, arguments: Element) -> Element:
-    function = program.function()
-    assert function is not None, "the Dataset pins it"
-    if jax.sharding.get_abstract_mesh().manual_axes and program.closes_over_mesh:
-        raise ValueError(
-            "map: the function closes over an array on an Explicit mesh, which JAX cannot use in "
-            "code that runs on each device. Close over np.asarray(array), or make the array "
-            "before setting the mesh."
-        )
-    traces, now = _traces_of(function), _variables(function)
-    for name, value in traces.variables.items():
-        if name in now and now[name] != value:
-            raise ValueError(
-                "map: under this mesh or shard_map the function must be traced again, but "
-                f"its variable `{name}` has been reassigned since the pipeline was built. Bind the "
-                f"value, as in `lambda x, {name}={name}: ...`."
-            )
-    result = _call(function, arguments)
-    traces.variables = _variables(function)  # It may assign some of them itself.
-    return result
-
-
-def _variables(function: AnyFunction) -> dict[str, Any]:
-    """A token for each global and enclosing variable that a plain function reads."""
-    if not inspect.isfunction(function):
-        return {}
-    names = (x.argval for x in dis.get_instructions(function) if x.opname == "LOAD_GLOBAL")
-    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            found[name] = cell.cell_contents
-    return {name: _token(value) for name, value in found.items()}
-
-
-def _token(value: Any) -> Hashable:
-    """Changes when a variable is reassigned, without keeping its value alive."""
-    if np.isscalar(value):
-        return repr(value)
-    if not type(value).__weakrefoffset__:
-        return id(value)
-    # Holding an object's weak reference stops a later object from passing for it.
-    return Pinned(weakref.ref(value))

@@ -48,13 +48,23 @@ def element_key(secret: jax.Array, index: jax.Array) -> jax.Array:
     return wide.pack(_scramble(_scramble(secret + index * u64(GOLDEN)) ^ secret))
 
 
+def unsharded(index: jax.Array, shard: tuple[int, int]) -> jax.Array:
+    """An index into a shard as one into the whole, so that no two shards draw the same keys."""
+    return index * u64(shard[0]) + u64(shard[1])
+
+
 def draws(
-    key: jax.Array, purpose: Purpose, epoch: jax.Array, first: jax.Array, count: int
+    key: jax.Array,
+    purpose: Purpose,
+    epoch: jax.Array,
+    first: jax.Array,
+    count: int,
+    shard: tuple[int, int] = (1, 0),
 ) -> jax.Array:
     """`element_key` for `count` indices in a row. The epoch and the first index are words."""
     with wide.arithmetic():
         index = wide.unpack(first) + jnp.arange(count, dtype=jnp.uint64)
-        return element_key(secret(key, purpose, wide.unpack(epoch)), index)
+        return element_key(secret(key, purpose, wide.unpack(epoch)), unsharded(index, shard))
 
 
 def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:

@@ -1,5 +1,6 @@
 """Padding, and the masks that tell it from real entries."""
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._elementwise import constant, poison, select
+from jaxflow._elementwise import constant, only, poison, select
 from jaxflow.data.core.spec import Element
 
 
@@ -22,6 +23,18 @@ class Masked(NamedTuple):
 
     value: Any
     mask: Any
+
+    def filled(self) -> Any:
+        """The values, with each padded entry replaced by a real one.
+
+        A model then meets only data, so that padding makes neither its loss nor its gradient NaN.
+        The mask still says what counts. Where no entry is real, the values are ones.
+
+        >>> jf.data.range(5).batch(3, drop_remainder=False)[1].filled().tolist()
+        [3, 4, 3]
+        """
+        mask = jnp.asarray(self.mask).astype(bool)
+        return jax.tree.map(lambda leaf: _filled(_covered("filled", leaf, mask), mask), self.value)
 
     # As a plain tuple it would mix its mask into sums, and repeat itself when multiplied.
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
@@ -46,8 +59,8 @@ def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None)
     """The mean of each array's real entries, or 0 if none is real.
 
     Takes a `Masked`, or values and a mask over their leading axes. Padding is selected away, so
-    a NaN computed from it does not reach the result (as with `jnp.where`, it can reach a
-    gradient). With `axis_name`, the mean spans that mapped axis too; under pmap,
+    a NaN computed from it does not reach the result; to keep it out of a gradient too, compute
+    from `Masked.filled`. With `axis_name`, the mean spans that mapped axis too; under pmap,
     `lax.pmean` its gradient as usual.
 
     >>> last = jf.data.range(5).batch(3, drop_remainder=False)[1]
@@ -65,12 +78,7 @@ def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None)
         raise TypeError(f"masked_mean: the mask has dtype {mask.dtype}. Pass a boolean mask.")
 
     def mean(leaf: Any) -> jax.Array:
-        leaf = jnp.asarray(leaf)
-        if leaf.shape[: mask.ndim] != mask.shape:
-            raise ValueError(
-                f"masked_mean: a mask of shape {mask.shape} does not cover the leading axes of "
-                f"values of shape {leaf.shape}. Keep the masked axes in front, unreduced."
-            )
+        leaf = _covered("masked_mean", leaf, mask)
         # Sums of integers would wrap, and of half-precision floats overflow or stall.
         inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)
         dtype = np.promote_types(leaf.dtype, np.float32) if inexact else jnp.result_type(float)
@@ -83,9 +91,37 @@ def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None)
     return jax.tree.map(mean, value)
 
 
+def _covered(verb: str, leaf: Any, mask: jax.Array) -> jax.Array:
+    leaf = jnp.asarray(leaf)
+    if leaf.shape[: mask.ndim] != mask.shape:
+        raise ValueError(
+            f"{verb}: a mask of shape {mask.shape} does not cover the leading axes of "
+            f"values of shape {leaf.shape}. Keep the masked axes in front, unreduced."
+        )
+    return leaf
+
+
+@jax.jit
+def _filled(values: jax.Array, mask: jax.Array) -> jax.Array:
+    """Fills each window from itself, and then an empty window from another, and so on outwards."""
+    for axis in reversed(range(mask.ndim)):
+        # Found by reductions, since JAX does not gather along an axis that is split over devices.
+        place = jnp.zeros_like(mask, jnp.int32) + jax.lax.broadcasted_iota(
+            jnp.int32, mask.shape, axis
+        )
+        first = jnp.min(place, axis, where=mask, initial=mask.shape[axis], keepdims=True)
+        real = only(place == first, values, functools.partial(_sum_along, axis))
+        values, mask = select(mask, values, real), mask.any(axis)
+    return select(mask, values, constant(values, 1))
+
+
+def _sum_along(axis: int, values: jax.Array) -> jax.Array:
+    return values.sum(axis, values.dtype, keepdims=True)
+
+
 def pad(element: Element, mask: jax.Array) -> Element:
     """Zeroes what `mask` excludes, and leaves every array under exactly one mask."""
-    return _cover(jax.tree.map(lambda x: select(mask, x, constant(x, 0)), element), mask)
+    return cover(jax.tree.map(lambda x: select(mask, x, constant(x, 0)), element), mask)
 
 
 def poison_unless(real: jax.Array, element: Element) -> Element:
@@ -103,11 +139,12 @@ def _is_masked(part: Any) -> bool:
     return isinstance(part, Masked)
 
 
-def _cover(part: Element, mask: jax.Array) -> Element:
+def cover(part: Element, mask: Any) -> Element:
+    """Puts under `mask` whatever has none."""
     # Zeroing has already made inner masks false on the padding, so they are the combined ones.
     pieces = jax.tree.leaves(part, is_leaf=_is_masked)
     if _is_masked(part) or not pieces:
         return part
     if not any(map(_is_masked, pieces)):
         return Masked(part, mask)
-    return jax.tree.map(lambda child: _cover(child, mask), part, is_leaf=lambda x: x is not part)
+    return jax.tree.map(lambda child: cover(child, mask), part, is_leaf=lambda x: x is not part)

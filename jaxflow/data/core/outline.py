@@ -1,12 +1,14 @@
 """What is known of a pipeline without reading it, and how each verb changes that."""
 
 import enum
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.interleaving import Cycles
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Spec
 
@@ -23,15 +25,36 @@ class History(enum.Flag):
 
     NONE = 0
     SHUFFLED = enum.auto()
+    REORDERED = enum.auto()  # by a shuffle, a split with a key, or select
     REPEATED = enum.auto()
     OVERLAPS = enum.auto()  # windows share rows
+    OVERLAPS_IN_ONE_PASS = enum.auto()  # ... and they do not repeat
     LENDS = enum.auto()  # some rows are look-back from another part
     VARIES = enum.auto()  # another epoch gives other elements, or another order
     RESHUFFLES = enum.auto()  # ... because of a shuffle that no endless repeat has absorbed
-    CUTS_SHUFFLE = enum.auto()  # take or skip chose from such a shuffle
+    PICKS_FROM_SHUFFLE = enum.auto()  # elements were picked by their position in such a shuffle
     TIMES_REPEAT = enum.auto()  # a table that may hold several series, with no group to say so
     ON_HOST = enum.auto()  # some rows are read or computed by Python
     UNDECODED = enum.auto()  # the elements are not arrays yet
+
+
+class Mark(enum.IntEnum):
+    """Whether an array of an element tells where the element stands in a shuffle."""
+
+    NONE = 0
+    POSITION = 1
+    POSITION_IN_EPOCH = 2  # a repeat has followed
+
+
+class Shard(NamedTuple):
+    """Every `count`-th element from `index`, modulo 2**64."""
+
+    count: int = 1  # type: ignore[assignment]
+    index: int = 0  # type: ignore[assignment]
+
+    def then(self, inner: "Shard") -> "Shard":
+        count, index = self.count * inner.count, inner.index * self.count + self.index
+        return Shard(count % 2**64, index % 2**64)
 
 
 class Outline(NamedTuple):
@@ -47,6 +70,15 @@ class Outline(NamedTuple):
     history: History = History.NONE
     depth: int = 1
     operators: int = 1
+    marks: tuple[Mark, ...] = ()
+    """One for each array, or none if no array has one."""
+    cycles: Cycles = ()
+    shard: Shard = Shard()
+    """All the shards taken upstream, as one."""
+
+    @property
+    def leaf_marks(self) -> tuple[Mark, ...]:
+        return self.marks or (Mark.NONE,) * len(self.spec.leaves)
 
 
 @pytree
@@ -74,8 +106,15 @@ def derive(
     endless: bool | None = None,
     gains: History = History.NONE,
     loses: History = History.NONE,
+    marks: Any = None,
+    cycles: Cycles | None = None,
+    shard: Shard | None = None,
 ) -> Outline:
-    """The outline of an operator over `inputs`; what is not given is as in the first."""
+    """The outline of an operator over `inputs`; what is not given comes from those.
+
+    `marks` is a pytree of them. Without it, each array of a new `spec` counts as computed from all
+    of the old. `shard` is one that this operator takes.
+    """
     first = inputs[0].outline
     for each in inputs if spec is not None or len(inputs) > 1 else ():
         require_decoded(verb, each.outline)
@@ -102,8 +141,26 @@ def derive(
     history = gains
     for operator in inputs:
         history |= operator.outline.history & ~loses
-    spec = first.spec if spec is None else spec
-    return Outline(min(size, MAX_COUNT), spec, endless, history, depth, operators)
+    outlines = [each.outline for each in inputs]
+    if marks is None and spec is None:
+        marks = list(map(max, zip(*(x.leaf_marks for x in outlines), strict=True)))
+    elif marks is None and spec is not None:
+        marks = [max(mark for x in outlines for mark in x.leaf_marks)] * len(spec.leaves)
+    marks = tuple(jax.tree.leaves(marks))
+    if cycles is None:
+        cycles = tuple(dict.fromkeys(cycle for x in outlines for cycle in x.cycles))
+    shards = [*dict.fromkeys(x.shard for x in outlines), shard or Shard()]
+    return Outline(
+        min(size, MAX_COUNT),
+        first.spec if spec is None else spec,
+        endless,
+        history,
+        depth,
+        operators,
+        marks if any(marks) else (),
+        cycles,
+        functools.reduce(Shard.then, shards),
+    )
 
 
 def require_decoded(verb: str, outline: Outline) -> None:
@@ -112,9 +169,3 @@ def require_decoded(verb: str, outline: Outline) -> None:
             f"{verb}: the source's elements hold text, bytes or other objects that are not arrays. "
             "Turn them into numbers with host_map first: on a stream, straight after the source."
         )
-
-
-def cut_history(upstream: Outline) -> History:
-    """What `take` and `skip` add."""
-    reshuffles = History.RESHUFFLES in upstream.history
-    return History.CUTS_SHUFFLE if reshuffles else History.NONE

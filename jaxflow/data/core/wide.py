@@ -64,8 +64,10 @@ def until(end: int | jax.Array, words: jax.Array) -> jax.Array:
         return jnp.minimum(left, u64(2**31 - 1)).astype(jnp.int32)
 
 
-def divide(values: jax.Array, divisor: int, below: int) -> tuple[jax.Array, jax.Array]:
+def divide(values: Any, divisor: int, below: int) -> tuple[Any, Any]:
     """`divmod` of values known to be under `below`; in 32 bits when possible, which vectorises."""
+    if isinstance(values, np.ndarray):
+        return np.divmod(values, u64(divisor))
     if divisor >= below:
         return jnp.zeros_like(values), values
     dtype = np.uint32 if below < 2**32 else np.uint64

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._programs.fingerprint import Pinned
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import MAX_COUNT
-from jaxflow.data.core.function import Pinned
 from jaxflow.data.core.outline import History, Outline, require_decoded
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Spec
@@ -149,7 +149,7 @@ class FromIterable(Stream):
     def decoded(self, items: list[Any], start: int) -> list[Any]:
         for function, threads in self.decoders:
             items = readers.decoded(
-                function.function, items, range(start, start + len(items)), threads
+                function.value, items, range(start, start + len(items)), threads
             )
         return items
 
@@ -187,7 +187,7 @@ class HostMap(Stateful):
         return wide.zero(), self.upstream.start()
 
     def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
-        spec, f, threads = self.outline.spec, self.function.function, self.threads
+        spec, f, threads = self.outline.spec, self.function.value, self.threads
 
         def apply(position: Any, block: Any, count: Any) -> Any:
             start = wide.int_of(position)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxflow._elementwise import row
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow.data.core.spec import Element
 from jaxflow.data.host.loading import Loader, element_of
 from jaxflow.data.indexed.base import Operator, Plan
@@ -34,7 +35,7 @@ class HostIterator(IndexedIterator):
         return True
 
 
-@jax.jit
+@bounded_jit()
 def _all_of(operator: Operator, plans: Plan) -> list[Element]:
     room = len(jax.tree.leaves(plans)[0])
     return [operator.assemble(row(plans, number), 0) for number in range(room)]

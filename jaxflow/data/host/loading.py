@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxflow._elementwise import row
 from jaxflow._loop import loop
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import MAX_BLOCK
 from jaxflow.data.core.placing import part_on, replicate
@@ -40,7 +41,7 @@ class Block(NamedTuple):
         return replicate(places, operator.sharding)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@bounded_jit(3)
 def _plan(operator: Operator, position: jax.Array, count: jax.Array, room: int) -> Plan:
     plans = blocks.plan_from(operator, position, room)
     plans = only_where(jnp.arange(room, dtype=jnp.int32) < count, plans)
@@ -139,13 +140,13 @@ def _load_some(
             plans = _planned(operator, start, count, room)
 
 
-@jax.jit
+@bounded_jit()
 def _room(operator: Operator) -> jax.Array:
     """Its length is the most elements in a block. It is jitted so that this is worked out once."""
     return jnp.zeros(blocks.room(operator, MAX_BLOCK))
 
 
-@jax.jit
+@bounded_jit()
 def element_of(operator: Operator, plans: Plan, number: jax.Array) -> Element:
     return operator.assemble(row(plans, number), 0)
 

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._programs.compiling import bounded_jit
+from jaxflow._programs.fingerprint import Pinned
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core import wide
-from jaxflow.data.core.function import Pinned
 from jaxflow.data.core.outline import History, Outline, derive, require_decoded
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
@@ -27,11 +28,11 @@ from jaxflow.data.indexed.base import (
     Operator,
     Plan,
     Request,
+    Source,
     Unary,
     inputs_of,
     only_reorders,
 )
-from jaxflow.data.indexed.segments import Segments
 
 UNDECODED = Spec.of(np.zeros(0, np.uint8))
 """Stands in for the spec of records that are not yet numbers."""
@@ -54,7 +55,7 @@ class OnHost(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def identity(self) -> Any:
+    def owner(self) -> Any:
         """What this operator's lookups name it by."""
 
     @abc.abstractmethod
@@ -108,35 +109,30 @@ def owners_in(operator: Operator) -> dict[Any, OnHost]:
     pending = [operator]
     while pending:
         if isinstance(each := pending.pop(), OnHost):
-            found[each.identity] = each
+            found[each.owner] = each
         pending += inputs_of(each)
     return found
 
 
 @pytree
-class HostRows(OnHost, Operator):
+class HostRows(OnHost, Source):
     reader: readers.Reader = static()
 
     @property
-    def identity(self) -> Any:
+    def owner(self) -> Any:
         return self.reader
 
     def locate(self, request: Request) -> Plan:
         if request.run is None or request.stride > 1 or request.run > self.size:
             request = request.each()
         start = jnp.minimum(request.index, u64(self.size - (request.run or 1)))
-        return Lookup(
-            wide.pack(start), jnp.ones_like(start, bool), None, self.identity, request.run
-        )
+        return Lookup(wide.pack(start), jnp.ones_like(start, bool), None, self.owner, request.run)
 
     def from_device(self, lookup: Lookup) -> Element:
         return None
 
     def rows(self, indices: Any, run: int, inputs: Element) -> list[Any]:
         return self.reader.read(indices, run, self.outline.spec)
-
-    def segments(self) -> Segments:
-        return Segments.of([self.size])
 
 
 @pytree
@@ -148,15 +144,13 @@ class HostMap(OnHost, Unary):
     token: object = static()
 
     @property
-    def identity(self) -> Any:
+    def owner(self) -> Any:
         return self.token
 
     def locate(self, request: Request) -> Plan:
         each = request.each()
         needed = jnp.ones_like(each.index, bool)
-        return Lookup(
-            wide.pack(each.index), needed, self.upstream.locate(each), self.identity, None
-        )
+        return Lookup(wide.pack(each.index), needed, self.upstream.locate(each), self.owner, None)
 
     def from_device(self, lookup: Lookup) -> Element:
         if isinstance(lookup.inner, Computed):
@@ -165,7 +159,7 @@ class HostMap(OnHost, Unary):
 
     def rows(self, indices: Any, run: int, inputs: Element) -> list[Any]:
         columns = mapped(
-            self.function.function, inputs, indices.tolist(), self.threads, self.outline.spec
+            self.function.value, inputs, indices.tolist(), self.threads, self.outline.spec
         )
         return [column[:, None] for column in columns]
 
@@ -173,9 +167,12 @@ class HostMap(OnHost, Unary):
         return dataclasses.replace(self, upstream=None)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@bounded_jit(2)
 def _assembled(operator: Operator, plan: Plan, axes: int) -> Element:
     return operator.assemble(plan, axes)
+
+
+_first_plan = bounded_jit()(blocks.plan_from)
 
 
 def mapped(
@@ -218,7 +215,7 @@ def host_map(upstream: Operator, f: AnyFunction, threads: int, first: AnyFunctio
         return HostMap(outline, upstream, Pinned(f), threads, object())
     # With only index arithmetic in between, `f` can have the source's own Python objects.
     reader = readers.Decoded(source.reader, f, threads)
-    words = np.asarray(jax.jit(blocks.plan_from)(upstream, wide.zero()).index)
+    words = np.asarray(_first_plan(upstream, wide.zero()).index)
     (item,) = reader.items([wide.int_of(words)])
 
     def retyped(operator: Operator, **changes: Any) -> Any:

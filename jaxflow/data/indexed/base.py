@@ -13,6 +13,7 @@ from typing import Any, TypeGuard
 import jax
 import jax.numpy as jnp
 
+from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.outline import Node
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element
@@ -94,6 +95,16 @@ class Operator(Node, abc.ABC):
     @abc.abstractmethod
     def segments(self) -> Segments:
         """The boundaries that windows must respect; raises `BoundariesUnknown` without them."""
+
+
+@pytree
+class Source(Operator):
+    """An operator with no input, whose rows are one series."""
+
+    identity: Identity = static(default_factory=Identity, kw_only=True)
+
+    def segments(self) -> Segments:
+        return Segments.of([self.size])
 
 
 @pytree

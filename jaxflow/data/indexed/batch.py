@@ -1,10 +1,14 @@
 """Batches of neighbours, across segment boundaries."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data.core.masked import pad
-from jaxflow.data.core.outline import derive
+from jaxflow.data.core.interleaving import spaced
+from jaxflow.data.core.leaks import marks_of
+from jaxflow.data.core.masked import cover, pad
+from jaxflow.data.core.outline import Mark, Outline, derive
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.wide import u64
@@ -44,6 +48,19 @@ def stacked_spec(element: Spec, count: int, padded: bool) -> Spec:
     return Spec.of(stack)
 
 
+def stacked_marks(upstream: Outline, padded: bool) -> Any:
+    return cover(marks_of(upstream), Mark.NONE) if padded else marks_of(upstream)
+
+
+def batched(upstream: Outline, size: int, padded: bool) -> dict[str, Any]:
+    """What batching changes in an outline, besides its size."""
+    return {
+        "spec": stacked_spec(upstream.spec, size, padded),
+        "marks": stacked_marks(upstream, padded),
+        "cycles": spaced(upstream.cycles, step=size, width=size),
+    }
+
+
 def batch(upstream: Operator, size: int, drop_remainder: bool | None) -> Operator:
     full, rest = divmod(upstream.size, size)
     has_tail = rest > 0 and not upstream.outline.endless
@@ -53,6 +70,6 @@ def batch(upstream: Operator, size: int, drop_remainder: bool | None) -> Operato
             "drop_remainder=True to drop them, or drop_remainder=False to pad and mask them."
         )
     padded = drop_remainder is False
-    spec = stacked_spec(upstream.outline.spec, size, padded)
-    outline = derive("batch", [upstream], size=full + (padded and has_tail), spec=spec)
+    changes = batched(upstream.outline, size, padded)
+    outline = derive("batch", [upstream], size=full + (padded and has_tail), **changes)
     return Batch(outline, upstream, size, padded)

@@ -44,8 +44,13 @@ def element_from(operator: Operator, position: jax.Array) -> Element:
     return operator.assemble(plan_from(operator, position), 0)
 
 
+def _plan_type(operator: Operator) -> Plan:
+    # Given `plan_from` itself, JAX would keep every pipeline that it has seen.
+    return jax.eval_shape(lambda *arguments: plan_from(*arguments), operator, _WORDS)
+
+
 def plan_bytes(operator: Operator) -> int:
-    return Spec.of(jax.eval_shape(plan_from, operator, _WORDS)).nbytes
+    return Spec.of(_plan_type(operator)).nbytes
 
 
 class Cost(NamedTuple):
@@ -56,7 +61,7 @@ class Cost(NamedTuple):
 
 
 def cost(operator: Operator) -> Cost:
-    plan = jax.eval_shape(plan_from, operator, _WORDS)
+    plan = _plan_type(operator)
     pending = [jax.make_jaxpr(lambda x, plan: x.assemble(plan, 0))(operator, plan).jaxpr]
     operations, nbytes = 0, max(operator.outline.spec.nbytes, Spec.of(plan).nbytes)
     while pending:

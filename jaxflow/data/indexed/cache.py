@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxflow._loop.convolutions import call_for_loops
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow.data.core import wide
 from jaxflow.data.core.arrays import require_row_count
 from jaxflow.data.core.outline import History, derive
@@ -10,6 +12,7 @@ from jaxflow.data.core.spec import Element
 from jaxflow.data.indexed import blocks
 from jaxflow.data.indexed.base import Operator
 from jaxflow.data.indexed.boundaries import NoSegments, with_segments
+from jaxflow.data.indexed.origins import Cached, index_arithmetic
 from jaxflow.data.indexed.segments import BoundariesLost
 from jaxflow.data.indexed.sources import Arrays
 
@@ -29,7 +32,8 @@ def cache(upstream: Operator) -> Operator:
     require_row_count("cache", upstream.size)
 
     def stored() -> Operator:
-        return Arrays(derive("cache", [upstream], loses=History.ON_HOST), _compute_all(upstream))
+        outline = derive("cache", [upstream], loses=History.ON_HOST)
+        return Cached(outline, _compute_all(upstream), index_arithmetic(upstream))
 
     try:
         segments = upstream.segments()
@@ -39,7 +43,7 @@ def cache(upstream: Operator) -> Operator:
     return with_segments("cache", stored(), segments)
 
 
-@jax.jit
+@bounded_jit()
 def _compute_all(operator: Operator) -> Element:
     size, count = operator.size, blocks.room(operator, _MAX_BLOCK)
 
@@ -58,4 +62,4 @@ def _compute_all(operator: Operator) -> Element:
     blank = jax.tree.map(
         lambda part: jnp.broadcast_to(part[0], (size, *part.shape[1:])), block(jnp.int32(0))
     )
-    return jax.lax.fori_loop(0, -(-size // count), fill, blank)
+    return call_for_loops(jax.lax.fori_loop, 0, -(-size // count), fill, blank)

@@ -4,13 +4,14 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxflow._elementwise import select
-from jaxflow.data.core import wide
+from jaxflow.data.core import leaks
+from jaxflow.data.core.interleaving import Cycles, Turns, interleave
 from jaxflow.data.core.outline import ENDLESS_REMEDY, Node, Outline, derive
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec, require_same
@@ -96,14 +97,6 @@ class Blend(Choice):
         raise lost_by("mix")
 
 
-def interleave(index: jax.Array, share: Fraction, size: int) -> tuple[jax.Array, jax.Array]:
-    """How many elements before each index are the second input's, and whether that one is."""
-    top, bottom = share.as_integer_ratio()
-    rounds, rest = wide.divide(index, bottom, below=size)
-    drawn, progress = wide.divide(rest * u64(top) + u64(bottom // 2), bottom, 2 * bottom**2)
-    return drawn + rounds * u64(top), progress >= u64(bottom - top)
-
-
 def zip_inputs(inputs: Sequence[Operator], verb: str = "zip") -> Operator:
     lengths = [operator.size for operator in inputs if not operator.outline.endless]
     if len(set(lengths)) > 1:
@@ -117,8 +110,19 @@ def zip_inputs(inputs: Sequence[Operator], verb: str = "zip") -> Operator:
             f"zip: an endless input can count only {size:,} of the {lengths[0]:,} elements "
             f"needed. {ENDLESS_REMEDY}"
         )
-    spec = Spec.of(tuple(operator.outline.spec.tree() for operator in inputs))
-    return Zip(derive(verb, inputs, size=size, spec=spec, endless=not lengths), tuple(inputs))
+    outline = derive(verb, inputs, size=size, endless=not lengths, **zipped(inputs))
+    return Zip(outline, tuple(inputs))
+
+
+def zipped(inputs: Sequence[Node]) -> dict[str, Any]:
+    """What zipping changes in an outline, besides its size."""
+    outlines = [each.outline for each in inputs]
+    spec = Spec.of(tuple(outline.spec.tree() for outline in outlines))
+    return {"spec": spec, "marks": leaks.zipped_marks(outlines)}
+
+
+def turns(first: Node, second: Node, share: Fraction) -> Cycles:
+    return (Turns(share, first.outline.cycles, second.outline.cycles),)
 
 
 def enumerate_elements(upstream: Operator) -> Operator:
@@ -147,7 +151,8 @@ def concatenate(inputs: Sequence[Operator]) -> Operator:
 def mix(inputs: Sequence[Operator], weights: list[float]) -> Operator:
     def blend(first: Operator, second: Operator, share: Fraction) -> Operator:
         size = math.floor(min((first.size - 1) / (1 - share), (second.size - 1) / share))
-        return Blend(derive("mix", [first, second], size=size), (first, second), share)
+        outline = derive("mix", [first, second], size=size, cycles=turns(first, second, share))
+        return Blend(outline, (first, second), share)
 
     return blended(inputs, weights, blend)
 

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 
 from jaxflow._elementwise import row
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow.data.core import ends, wide
 from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, affordable
-from jaxflow.data.core.iterator import Iterator, refuse_in_trace
+from jaxflow.data.core.iterator import Iterator
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.spec import Element
 from jaxflow.data.indexed import blocks, reading
@@ -26,16 +27,14 @@ class IndexedIterator(Iterator):
         self._ready: deque[Element] = deque()
         self._block_size = 0
 
-    @property
-    def state(self) -> State:
+    def _current_state(self) -> State:
         return reading.state_at(self._operator, self._consumed)
 
     @property
     def _position(self) -> int:
         return self._consumed
 
-    def __next__(self) -> Element:
-        refuse_in_trace()
+    def _next(self) -> Element:
         # Keeping a whole block in hand lets the device fill the next while this one is used.
         while len(self._ready) <= self._block_size and self._read_ahead():
             pass
@@ -64,7 +63,7 @@ class IndexedIterator(Iterator):
         return True
 
 
-@jax.jit
+@bounded_jit()
 def _fetch_block(operator: Operator, position: jax.Array) -> list[Element]:
     cost = blocks.cost(operator)
     count = affordable(_BLOCK_OPERATIONS, cost.operations, min(operator.size, MAX_BLOCK))

@@ -1,11 +1,13 @@
 """Shuffling, and the epochs that renew it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jaxflow.data.core import hashing, wide
+from jaxflow.data.core import hashing, leaks, wide
 from jaxflow.data.core.arguments import MAX_COUNT
-from jaxflow.data.core.outline import History, Outline, derive
+from jaxflow.data.core.outline import History, Mark, Outline, derive
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.wide import u64
 from jaxflow.data.indexed.base import Operator, Plan, Request, Unary
@@ -60,12 +62,29 @@ def shuffle(upstream: Operator, key: jax.Array) -> Operator:
             "ds.shuffle(key).repeat(), which gives a new order in every epoch; or pass "
             "buffer_size."
         )
-    gains = History.SHUFFLED | History.VARIES | History.RESHUFFLES
-    return Shuffle(derive("shuffle", [upstream], gains=gains), upstream, key)
+    return Shuffle(derive("shuffle", [upstream], **shuffled(upstream.outline)), upstream, key)
+
+
+def shuffled(upstream: Outline) -> dict[str, Any]:
+    """What shuffling changes in an outline."""
+    gains = History.SHUFFLED | History.REORDERED | History.VARIES
+    return {"gains": gains if upstream.endless else gains | History.RESHUFFLES, "cycles": ()}
+
+
+def repeated(upstream: Outline, count: int | None) -> dict[str, Any]:
+    """What repeating changes in an outline, besides its size."""
+    leaks.require_fixed_members("repeat", upstream)
+    if count == 1:
+        return {"gains": History.REPEATED}
+    absorbed = History.RESHUFFLES if count is None else History.NONE
+    return {
+        "gains": History.REPEATED,
+        "loses": History.OVERLAPS_IN_ONE_PASS | absorbed,
+        "marks": [mark and Mark.POSITION_IN_EPOCH for mark in upstream.marks],
+    }
 
 
 def repeat(upstream: Operator, count: int | None) -> Operator:
-    require_fixed_members("repeat", upstream.outline)
     if upstream.outline.endless and count != 0:
         return upstream
     endless = count is None and upstream.size > 0
@@ -74,32 +93,21 @@ def repeat(upstream: Operator, count: int | None) -> Operator:
         [upstream],
         size=MAX_COUNT if endless else upstream.size * (count or 0),
         endless=endless,
-        gains=History.REPEATED,
-        loses=History.RESHUFFLES if count is None else History.NONE,
+        **repeated(upstream.outline, count),
     )
     return Repeat(outline, upstream, count)
 
 
-def require_one_pass(upstream: Outline) -> None:
+def one_pass(upstream: Outline) -> dict[str, Any]:
+    """What `epoch` changes in an outline."""
     if History.REPEATED in upstream.history:
         raise ValueError(
             "epoch: this dataset already repeats, so it is unclear which pass is meant. "
             "Call epoch(n) in place of repeat, as in ds.shuffle(key).epoch(n)."
         )
-    require_fixed_members("epoch", upstream)
+    leaks.require_fixed_members("epoch", upstream)
+    return {"loses": History.VARIES | History.RESHUFFLES, "marks": ()}
 
 
 def epoch(upstream: Operator, number: jax.Array) -> Operator:
-    require_one_pass(upstream.outline)
-    outline = derive("epoch", [upstream], loses=History.VARIES | History.RESHUFFLES)
-    return Epoch(outline, upstream, number)
-
-
-def require_fixed_members(verb: str, upstream: Outline) -> None:
-    if History.CUTS_SHUFFLE in upstream.history:
-        raise ValueError(
-            f"{verb}: take or skip after shuffle would select other rows in every epoch, so "
-            "held-out rows would leak. For a fixed random subset use "
-            "ds.split([n, len(ds) - n], key=key) and shuffle the part; to limit the number of "
-            f"steps, put take or skip after {verb}."
-        )
+    return Epoch(derive("epoch", [upstream], **one_pass(upstream.outline)), upstream, number)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import ends, wide
 from jaxflow.data.core.arrays import is_concrete
@@ -81,7 +82,7 @@ def next_element(operator: Operator, state: State) -> tuple[Element, State]:
     return fetch(operator, placed_for(operator, state))
 
 
-@jax.jit
+@bounded_jit()
 def fetch(operator: Operator, state: State) -> tuple[Element, State]:
     """`next` with no check on the host: past the end it gives poison."""
     with wide.arithmetic():

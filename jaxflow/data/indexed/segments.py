@@ -47,7 +47,8 @@ class Segments:
         counts = np.asarray(lengths, np.int64)
         numbers = np.arange(len(counts)) if series is None else np.asarray(series, np.int64)
         borrowed = np.clip(np.asarray(lent, np.int64), 0, counts)
-        return cls(int(counts.sum()), *(x[counts > 0] for x in (counts, borrowed, numbers)))
+        kept = counts > 0
+        return cls(int(counts.sum()), counts[kept], borrowed[kept], numbers[kept])
 
     @property
     def starts(self) -> Integers:
@@ -107,6 +108,20 @@ class Segments:
                 listed = self.listed(start, resume + self.period)
                 return listed.recurring(resume - start, stop - start)
         return self.listed(start, stop)
+
+    def select(self, positions: Integers) -> "Segments":
+        """Those ascending positions. A step longer than the shortest is a gap in its series."""
+        if not len(positions):
+            return Segments.of([0])
+        listed, steps = self.listed(0, int(positions[-1]) + 1), np.diff(positions)
+        segment = listed.containing(positions)
+        gaps = (np.diff(segment) > 0) | (steps > steps.min(initial=self.size))
+        starts = np.flatnonzero(np.append(True, gaps))
+        lent = np.add.reduceat(
+            positions < (listed.starts + listed.lent)[segment], starts, dtype=int
+        )
+        series = np.cumsum(listed.begins_series)[segment[starts]]
+        return Segments.of(np.diff(starts, append=len(positions)), lent, series)
 
     def recurring(self, lead: int, size: int) -> "Segments":
         """These listed segments, with those from element `lead` on repeated up to `size`."""

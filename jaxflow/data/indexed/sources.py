@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.data.core.arrays import join_rows
+from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.outline import History, Outline
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.wide import u64
-from jaxflow.data.indexed.base import Operator, Plan, Request
+from jaxflow.data.indexed.base import Operator, Plan, Request, Source, Unary, only_reorders
 from jaxflow.data.indexed.boundaries import with_segments
 from jaxflow.data.indexed.segments import Segments
 
@@ -26,7 +27,7 @@ class Rows:
 
 
 @pytree
-class Arrays(Operator):
+class Arrays(Source):
     tree: Element
 
     def locate(self, request: Request) -> Plan:
@@ -46,9 +47,6 @@ class Arrays(Operator):
             )
         return jax.tree.map(lambda array: _read(array, plan), self.tree)
 
-    def segments(self) -> Segments:
-        return Segments.of([self.size])
-
 
 def _read(array: jax.Array, rows: Rows) -> jax.Array:
     single = rows.run is None
@@ -65,7 +63,7 @@ def _read(array: jax.Array, rows: Rows) -> jax.Array:
 
 
 @pytree
-class Range(Operator):
+class Range(Source):
     def locate(self, request: Request) -> Plan:
         ((_, dtype),) = self.outline.spec.leaves
         return jnp.minimum(request.each().index, u64(self.size - 1)).astype(dtype)
@@ -73,9 +71,6 @@ class Range(Operator):
     def assemble(self, plan: Plan, axes: int) -> Element:
         self.outline.spec.require_representable()
         return plan
-
-    def segments(self) -> Segments:
-        return Segments.of([self.size])
 
 
 def arrays(
@@ -86,8 +81,17 @@ def arrays(
 ) -> Operator:
     """One series for each tree, unless `segments` divides the rows otherwise."""
     tree, own = join_rows(verb, trees)
-    source = Arrays(Outline(sum(own), Spec.of(tree, skip_axes=1), history=history), tree)
+    identity = Identity(*jax.tree.leaves(trees)) if len(trees) == 1 else Identity()
+    outline = Outline(sum(own), Spec.of(tree, skip_axes=1), history=history)
+    source = Arrays(outline, tree, identity=identity)
     return with_segments(verb, source, segments or Segments.of(own))
+
+
+def stored_rows(operator: Operator) -> Element | None:
+    """A NumPy copy of the rows, with nothing compiled, if the pipeline leaves them as they are."""
+    while only_reorders(operator) and type(operator).locate is Unary.locate:
+        operator = operator.upstream
+    return jax.tree.map(np.array, operator.tree) if isinstance(operator, Arrays) else None
 
 
 def counter(verb: str, size: int, endless: bool = False) -> Operator:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxflow.data.core.outline import History, derive
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, segments_for
 from jaxflow.data.indexed.boundaries import with_segments
+from jaxflow.data.indexed.origins import require_rows_apart
 from jaxflow.data.indexed.placement import Placement, place
 from jaxflow.data.indexed.segments import BoundariesLost, Segments
 from jaxflow.data.indexed.slicing import Slice
@@ -62,9 +64,15 @@ class Stretches(Unary):
         return Segments.of([self.size])
 
 
+class Part(NamedTuple):
+    operator: Operator
+    spans_gaps: bool = False
+    """Whether it has other rows than it would if each piece of a series were cut by itself."""
+
+
 def split(
     upstream: Operator, parts: list[float], key: jax.Array | None, context: int
-) -> list[Operator]:
+) -> list[Part]:
     history = upstream.outline.history
     if key is not None and context:
         raise ValueError(
@@ -81,37 +89,79 @@ def split(
             raise ValueError(f"split: {refusal}")
 
     if key is not None:
-        return _cut_whole(Deal(derive("split", [upstream]), upstream, key), parts)
+        outline = derive("split", [upstream], gains=History.REORDERED)
+        return _cut_whole(Deal(outline, upstream, key), parts)
     try:
         segments = segments_for("split", upstream)
     except BoundariesLost:
         if context:
             raise
         return _cut_whole(upstream, parts)
+    return _cut_each_series(upstream, segments, parts, context)
 
+
+def _cut_each_series(
+    upstream: Operator, segments: Segments, parts: list[float], context: int
+) -> list[Part]:
     # Rows that are themselves on loan are not shared out, unless the counts include them.
     counted = sum(parts) == upstream.size and all(isinstance(part, int) for part in parts)
     on_loan = segments.lent * (not counted)
-    cuts = [on_loan + cut for cut in _cuts(segments.lengths - on_loan, parts)]
-    result = []
+    lengths = segments.lengths - on_loan
+    cuts = on_loan + _cuts_across_gaps(lengths, segments.begins_series, parts)
+    _require_no_empty_part(parts, cuts)
+
+    def part_of(positions: Integers) -> Integers:
+        segment = segments.containing(positions)
+        within = positions - segments.starts[segment]
+        return sum((within >= cut[segment] for cut in cuts[1:-1]), np.zeros_like(positions))
+
+    require_rows_apart(upstream, part_of, len(parts))
+    piecewise, result = on_loan + _cuts(lengths, parts), []
     for number, (own, stop) in enumerate(itertools.pairwise(cuts)):
         borrowed = np.minimum(own, context) if number else own
         # Where a part has no rows of its own, look-back would only be counted as data.
         first = own - borrowed * (stop > own)
-        layout = Segments.of(stop - first, np.maximum(own, segments.lent) - first)
+        layout = Segments.of(stop - first, np.maximum(own, segments.lent) - first, segments.series)
         gains = History.LENDS if layout.lent.any() else History.NONE
         outline = derive("split", [upstream], size=layout.size, gains=gains, loses=History.LENDS)
         part = Stretches(outline, upstream, place(segments, first, stop - first, shift=1))
-        result.append(with_segments("split", part, layout))
+        bounds = (x[number : number + 2] * (x[number] < x[number + 1]) for x in (cuts, piecewise))
+        result.append(Part(with_segments("split", part, layout), not np.array_equal(*bounds)))
     return result
 
 
-def _cut_whole(upstream: Operator, parts: list[float]) -> list[Operator]:
-    cuts = [int(cut[0]) for cut in _cuts(np.array([upstream.size]), parts)]
+def _cut_whole(upstream: Operator, parts: list[float]) -> list[Part]:
+    cuts = _cuts(np.array([upstream.size]), parts)
+    _require_no_empty_part(parts, cuts)
+    if isinstance(upstream, Deal) and isinstance(upstream.key, jax.core.Tracer):
+        # Any two elements could then be parted.
+        require_rows_apart(upstream.upstream, lambda positions: positions, upstream.size)
+    else:
+        require_rows_apart(upstream, lambda x: np.searchsorted(cuts[1:, 0], x, "right"), len(parts))
     return [
-        Slice(derive("split", [upstream], size=stop - start), upstream, start)
-        for start, stop in itertools.pairwise(cuts)
+        Part(Slice(derive("split", [upstream], size=stop - start), upstream, start))
+        for start, stop in itertools.pairwise(cuts[:, 0].tolist())
     ]
+
+
+def _require_no_empty_part(parts: list[float], cuts: Integers) -> None:
+    sizes = np.diff(cuts, axis=0).sum(1).tolist()
+    for number, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+        if part and not size:
+            raise ValueError(
+                f"split: of {sum(sizes):,} elements, {parts} would give the parts {sizes}, so part "
+                f"{number} would be empty; each series is cut by itself, at the nearest row. Pass "
+                "counts, which are met exactly, or a larger fraction, or more data. To hold out "
+                "whole series, make a dataset of them."
+            )
+
+
+def _cuts_across_gaps(lengths: Integers, begins_series: Any, parts: list[float]) -> Integers:
+    """Like `_cuts`, but the pieces of one series are cut as one, so its parts follow in time."""
+    before, series = np.cumsum(lengths) - lengths, np.cumsum(begins_series) - 1
+    starts = before[begins_series]
+    cuts = starts + _cuts(np.diff(starts, append=lengths.sum()), parts)
+    return np.clip(cuts[:, series] - before, 0, lengths)
 
 
 def _shares(parts: list[float], size: int) -> list[float]:
@@ -134,7 +184,7 @@ def _shares(parts: list[float], size: int) -> list[float]:
     return [part / total for part in parts]
 
 
-def _cuts(lengths: Integers, parts: list[float]) -> list[Integers]:
+def _cuts(lengths: Integers, parts: list[float]) -> Integers:
     """Where each part begins in each segment, and then where the segments end."""
     shares = _shares(parts, int(lengths.sum()))
     cuts = [np.zeros_like(lengths)]
@@ -147,4 +197,4 @@ def _cuts(lengths: Integers, parts: list[float]) -> list[Integers]:
             left = np.cumsum(lengths - cuts[-1]).astype(object)
             due = left * share // max(int((lengths - cuts[-1]).sum()), 1)
             cuts.append(cuts[-1] + np.diff(due.astype(np.int64), prepend=0))
-    return [*cuts, lengths]
+    return np.stack([*cuts, lengths])

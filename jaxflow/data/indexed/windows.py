@@ -1,19 +1,21 @@
 """Sliding windows, which never cross a segment boundary."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.data.core import leaks
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.masked import pad
-from jaxflow.data.core.outline import History, derive
+from jaxflow.data.core.outline import History, Outline, derive
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.wide import u64
 from jaxflow.data.indexed.base import Operator, Plan, Request, Unary, segments_for
-from jaxflow.data.indexed.batch import stacked_spec
+from jaxflow.data.indexed.batch import stacked_marks, stacked_spec
 from jaxflow.data.indexed.placement import Placement, place
 from jaxflow.data.indexed.segments import Segments
 from jaxflow.data.indexed.tables import Integers
@@ -32,10 +34,21 @@ class Shape(NamedTuple):
     def span(self) -> int:
         return (self.size - 1) * self.stride + 1
 
-    def spec(self, element: Spec) -> Spec:
+    def changes(self, upstream: Outline, longest: int) -> dict[str, Any]:
+        """What windows change in an outline, if a segment has at most `longest` of them."""
+        common = math.gcd(self.shift, self.stride)
+        gains = leaks.picking(upstream, leaves_some_out=common > 1 or self.size < self.shift)
+        # The nearest windows that can share a row are `stride // common` apart.
+        if self.shift // common < self.size and self.stride // common < longest:
+            repeats = History.REPEATED in upstream.history
+            gains |= History.OVERLAPS | (History.NONE if repeats else History.OVERLAPS_IN_ONE_PASS)
+        element, marks = upstream.spec, stacked_marks(upstream, self.padded)
         if self.context is None:
-            return stacked_spec(element, self.size, self.padded)
-        return Spec.of((element.tree(self.context), element.tree(self.size - self.context)))
+            spec = stacked_spec(element, self.size, self.padded)
+        else:
+            spec = Spec.of((element.tree(self.context), element.tree(self.size - self.context)))
+            marks = marks, marks
+        return {"spec": spec, "gains": gains, "marks": marks}
 
     def skipped(self, segments: Segments) -> Integers:
         """How far into each segment its first window starts."""
@@ -98,6 +111,7 @@ def windows(upstream: Operator, verb: str, shape: Shape) -> Operator:
             f"{verb}: a window would span {shape.span:,} elements, and the limit is 2**63-1. "
             "Use a smaller size or stride."
         )
+    leaks.require_windowable(verb, upstream.outline, is_forecast=shape.context is not None)
     segments = segments_for(verb, upstream)
     result = shape.over(segments)
     # Endless data whose recurring series are all too short has only finitely many windows.
@@ -106,9 +120,8 @@ def windows(upstream: Operator, verb: str, shape: Shape) -> Operator:
         verb,
         [upstream],
         size=result.size,
-        spec=shape.spec(upstream.outline.spec),
         endless=upstream.outline.endless and not ends,
-        gains=History.OVERLAPS if shape.span > shape.shift else History.NONE,
+        **shape.changes(upstream.outline, int(shape.counts(segments).max(initial=0))),
     )
     placement = place(segments, shape.skipped(segments), shape.counts(segments), shape.shift)
     return Windows(outline, upstream, placement, shape)

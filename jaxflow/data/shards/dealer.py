@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core import ends
 from jaxflow.data.core.outline import Node
-from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.shards.state import WORDS, Positions, ShardState, known, remember
 from jaxflow.errors import OutOfRangeError
@@ -67,18 +68,16 @@ class Dealer(abc.ABC, Generic[P]):
     def _fetch(self) -> AnyFunction:
         # Flattened once: pmap would otherwise walk the operators in Python on every call.
         leaves, structure = jax.tree.flatten(self)
-        return functools.partial(_pmapped_step(self.devices, structure), *leaves)
+        return functools.partial(
+            _pmapped_step(self.devices, structure), Ignored(structure), *leaves
+        )
 
     def fetch(self, state: ShardState) -> tuple[Element, ShardState]:
         with no_mesh():
             return self._fetch(state)
 
-    @jax.jit
     def step_in_trace(self, state: ShardState) -> tuple[Element, ShardState]:
-        step: AnyFunction = self.step
-        for _ in range(state.words.ndim - 1):  # shard_map keeps an axis of length 1; pmap does not
-            step = jax.vmap(step)
-        return step(state)
+        return _step_in_trace(self, state)
 
     def state_at(self, positions: Positions, streams: Any) -> ShardState:
         with jax.core.eval_context():
@@ -124,6 +123,14 @@ class Dealer(abc.ABC, Generic[P]):
             )
 
 
+@bounded_jit()
+def _step_in_trace(dealer: Dealer[Any], state: ShardState) -> tuple[Element, ShardState]:
+    step: AnyFunction = dealer.step
+    for _ in range(state.words.ndim - 1):  # shard_map keeps an axis of length 1; pmap does not
+        step = jax.vmap(step)
+    return step(state)
+
+
 def require_type(verb: str, state: Any) -> None:
     if not isinstance(state, ShardState):
         raise TypeError(
@@ -144,15 +151,16 @@ def by_shard(devices: Devices) -> NamedSharding:
     return NamedSharding(Mesh(local, (_AXIS,)), jax.P(_AXIS))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=32)
 def _pmapped_step(devices: Devices, structure: Any) -> AnyFunction:
-    def fetch(*arguments: Any) -> tuple[Element, ShardState]:
+    # It takes the caller's own structure, since the functions in an equal one may be gone.
+    def fetch(own: Ignored, *arguments: Any) -> tuple[Element, ShardState]:
         *leaves, state = arguments
-        return jax.tree.unflatten(structure, leaves).step(state)
+        return jax.tree.unflatten(own.value, leaves).step(state)
 
     # Over local devices only: there is no collective, so other processes need not take part.
     local = [devices[shard] for shard in local_shards(devices)]
-    return jax.pmap(fetch, _AXIS, in_axes=(*[None] * structure.num_leaves, 0), devices=local)
+    return jax.pmap(fetch, _AXIS, in_axes=(None, *[None] * structure.num_leaves, 0), devices=local)
 
 
 def no_mesh() -> contextlib.AbstractContextManager[Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxflow.data.core.iterator import Iterator, refuse_in_trace
+from jaxflow.data.core.iterator import Iterator
 from jaxflow.data.core.spec import Element
 from jaxflow.data.shards.dealer import Dealer
 from jaxflow.data.shards.state import ShardState, known
@@ -14,16 +14,14 @@ class ShardIterator(Iterator):
         dealer.positions("iterate", state)
         self._dealer, self._state = dealer, state
 
-    @property
-    def state(self) -> ShardState:
+    def _current_state(self) -> ShardState:
         return self._state
 
     @property
     def _position(self) -> int:
         return min(known(self._state).lowest, self._dealer.pipeline.size)
 
-    def __next__(self) -> Element:
-        refuse_in_trace()
+    def _next(self) -> Element:
         if (dealt := self._dealer.round("iterate", self._state)) is None:
             raise StopIteration
         element, self._state = dealt

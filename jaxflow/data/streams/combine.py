@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.interleaving import interleave
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.spec import Spec
 from jaxflow.data.indexed import combine
 from jaxflow.data.streams.base import Pulled, Stream, choose, following, gather, number, places
 from jaxflow.data.streams.faults import Fault
@@ -74,7 +74,7 @@ class Blend(Joined):
     def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
         with wide.arithmetic():
             index = wide.unpack(state[0]) + jnp.arange(room, dtype=jnp.uint64)
-            second = combine.interleave(index, self.share, MAX_COUNT)[1]
+            second = interleave(index, self.share, MAX_COUNT)[1]
         place = places(room)
         count, blocks, states, fault = want, [], [], number()
         for each, own, turns in zip(self.inputs, state[1], (~second, second), strict=True):
@@ -92,9 +92,9 @@ class Blend(Joined):
 
 def zip_inputs(inputs: Sequence[Stream], verb: str = "zip") -> Stream:
     endless = all(each.outline.endless for each in inputs)
-    spec = Spec.of(tuple(each.outline.spec.tree() for each in inputs))
     size = min(each.size for each in inputs)
-    return Zip(*following(verb, inputs, size=size, spec=spec, endless=endless), tuple(inputs))
+    fields = following(verb, inputs, size=size, endless=endless, **combine.zipped(inputs))
+    return Zip(*fields, tuple(inputs))
 
 
 def concatenate(inputs: Sequence[Stream]) -> Stream:
@@ -106,6 +106,8 @@ def concatenate(inputs: Sequence[Stream]) -> Stream:
 
 def mix(inputs: Sequence[Stream], weights: list[float]) -> Stream:
     def blend(first: Stream, second: Stream, share: Fraction) -> Stream:
-        return Blend(*following("mix", [first, second], seams=True), (first, second), share)
+        cycles = combine.turns(first, second, share)
+        fields = following("mix", [first, second], seams=True, cycles=cycles)
+        return Blend(*fields, (first, second), share)
 
     return combine.blended(inputs, weights, blend)

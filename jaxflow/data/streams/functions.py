@@ -14,9 +14,9 @@ from jaxflow.data.core.spec import Spec
 
 def trace_predicate(verb: str, predicate: AnyFunction, element: Spec) -> Function:
     function = trace(verb, predicate, Spec.of((element.tree(),)))
-    if function.program.result != Spec.of(np.False_):
+    if function.result != Spec.of(np.False_):
         raise TypeError(
-            f"{verb}: the predicate returned {function.program.result}. Return one boolean: "
+            f"{verb}: the predicate returned {function.result}. Return one boolean: "
             "compare the value, and reduce an array with any() or all()."
         )
     return function
@@ -27,14 +27,14 @@ def trace_step(verb: str, f: AnyFunction, init: Any, *element: Spec) -> tuple[Fu
 
     def traced(carry: Any) -> tuple[Function, Any, Any]:
         function = trace(verb, f, Spec.of((carry, *(spec.tree() for spec in element))))
-        result = function.program.result.tree()
+        result = function.result.tree()
         if (
             not isinstance(result, tuple | list)
             or len(result) != 2
             or not jax.tree.leaves(result[1])
         ):
             raise TypeError(
-                f"{verb}: f returned {function.program.result}. Return a pair (carry, element)."
+                f"{verb}: f returned {function.result}. Return a pair (carry, element)."
             )
         return function, result[0], result[1]
 

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxflow.data.core import leaks
 from jaxflow.data.core.masked import pad
-from jaxflow.data.core.outline import History
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.indexed.batch import stacked_spec
+from jaxflow.data.indexed.batch import batched
 from jaxflow.data.indexed.windows import Shape, cut
 from jaxflow.data.streams.base import (
     Chained,
@@ -94,13 +94,15 @@ def batch(upstream: Stream, size: int, drop_remainder: bool | None, verb: str = 
         )
     require_buffer(verb, "size", size)
     padded = drop_remainder is False
-    spec = stacked_spec(upstream.outline.spec, size, padded)
     count = bound(upstream, lambda n: -(-n // size))
-    outline, past = following(verb, [upstream], size=count, spec=spec)
+    outline, past = following(
+        verb, [upstream], size=count, **batched(upstream.outline, size, padded)
+    )
     return Batch(outline, past._replace(longest=-(-past.longest // size)), upstream, size, padded)
 
 
 def windows(upstream: Stream, verb: str, shape: Shape) -> Stream:
+    leaks.require_windowable(verb, upstream.outline, is_forecast=shape.context is not None)
     if upstream.past.seams:
         raise ValueError(
             f"{verb}: a stream does not keep the boundaries between series, passes or parts, so a "
@@ -108,11 +110,6 @@ def windows(upstream: Stream, verb: str, shape: Shape) -> Stream:
             "repeat, concatenate and mix."
         )
     require_buffer(verb, "a window's span or shift", max(shape.span, shape.shift))
-    fields = following(
-        verb,
-        [upstream],
-        size=bound(upstream, lambda n: -(-n // shape.shift)),
-        spec=shape.spec(upstream.outline.spec),
-        gains=History.OVERLAPS if shape.span > shape.shift else History.NONE,
-    )
-    return Windows(*fields, upstream, shape)
+    size = bound(upstream, lambda n: -(-n // shape.shift))
+    changes = shape.changes(upstream.outline, size)
+    return Windows(*following(verb, [upstream], size=size, **changes), upstream, shape)

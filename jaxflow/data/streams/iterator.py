@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxflow._elementwise import row
 from jaxflow._interrupts import interrupts_kept
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, affordable
-from jaxflow.data.core.iterator import Iterator, refuse_in_trace
+from jaxflow.data.core.iterator import Iterator
 from jaxflow.data.core.placing import placed_for
 from jaxflow.data.core.spec import Element
 from jaxflow.data.streams import faults, reading
@@ -31,8 +32,7 @@ class StreamIterator(Iterator):
         self._coming: Any = None
         self._last: StreamState | None = None
 
-    @property
-    def state(self) -> StreamState:
+    def _current_state(self) -> StreamState:
         """The position after the last element handed out, found by reading its block again."""
         if not self._handed_out:
             return self._before
@@ -42,8 +42,7 @@ class StreamIterator(Iterator):
     def _position(self) -> int:
         return wide.int_of(self._before.position) + self._handed_out
 
-    def __next__(self) -> Element:
-        refuse_in_trace()
+    def _next(self) -> Element:
         if not self._ready and self._last is None:
             self._read()
         if not self._ready:
@@ -65,7 +64,7 @@ class StreamIterator(Iterator):
         self._before, self._handed_out, self._ready = before, 0, deque(elements[:count])
 
 
-@jax.jit
+@bounded_jit()
 def _fetch_block(stream: Stream, state: StreamState, want: jax.Array) -> Any:
     room = affordable(BLOCK_BYTES, stream.weight(), min(stream.size, MAX_BLOCK))
     block, count, state = reading.pull(stream, state, want.clip(max=room), room)

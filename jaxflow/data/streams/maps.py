@@ -1,5 +1,7 @@
 """Streams that give one element for each that they take, until they stop."""
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -8,12 +10,12 @@ import jax.numpy as jnp
 from jaxflow._elementwise import row, set_row
 from jaxflow._loop import loop
 from jaxflow._tracing import AnyFunction
-from jaxflow.data.core import hashing, wide
+from jaxflow.data.core import hashing, leaks, wide
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.function import Function
-from jaxflow.data.core.outline import History, cut_history
+from jaxflow.data.core.outline import History, Mark, Outline
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.indexed import maps, sources
+from jaxflow.data.indexed import maps, slicing, sources
 from jaxflow.data.streams import combine
 from jaxflow.data.streams.base import Chained, Pulled, Stateful, Stream, following, number, places
 from jaxflow.data.streams.functions import trace_predicate, trace_step
@@ -44,7 +46,9 @@ class RandomMap(Stateful):
 
     def pull(self, state: Any, epoch: jax.Array, want: jax.Array, room: int) -> Pulled:
         block, count, inner, fault = self.upstream.pull(state[1], epoch, want, room)
-        words = hashing.draws(self.key, hashing.Purpose.RANDOM_MAP, epoch, state[0], room)
+        words = hashing.draws(
+            self.key, hashing.Purpose.RANDOM_MAP, epoch, state[0], room, self.outline.shard
+        )
         block = self.function.over(1, block, maps.as_key(words))
         return Pulled(block, count, (wide.plus(state[0], count), inner), fault)
 
@@ -107,12 +111,14 @@ class TakeWhile(Stateful):
 
 def map_elements(upstream: Stream, f: AnyFunction, verb: str = "map") -> Stream:
     function = maps.trace_map(verb, f, upstream.outline.spec)
-    return Map(*following(verb, [upstream], spec=function.program.result), upstream, function)
+    fields = following(verb, [upstream], **maps.mapped(upstream.outline, function))
+    return Map(*fields, upstream, function)
 
 
 def random_map(upstream: Stream, f: AnyFunction, key: jax.Array) -> Stream:
     function = maps.trace_random_map(f, upstream.outline.spec)
-    fields = following("random_map", [upstream], spec=function.program.result, gains=History.VARIES)
+    changes = maps.mapped(upstream.outline, function)
+    fields = following("random_map", [upstream], gains=History.VARIES, **changes)
     return RandomMap(*fields, upstream, function, key)
 
 
@@ -124,16 +130,41 @@ def enumerate_elements(upstream: Stream) -> Stream:
 
 def scan(upstream: Stream, f: AnyFunction, init: Any) -> Scan:
     function, first, spec = trace_step("scan", f, init, upstream.outline.spec)
-    return Scan(*following("scan", [upstream], spec=spec), upstream, function, first)
+    marks = _scanned_marks(function, len(jax.tree.leaves(first)), upstream.outline)
+    return Scan(*following("scan", [upstream], spec=spec, marks=marks), upstream, function, first)
+
+
+def _scanned_marks(function: Function, carried: int, upstream: Outline) -> list[Mark]:
+    """A part of the carry that moves on whatever the elements are is a position, like a counter."""
+    reshuffles = History.RESHUFFLES in upstream.history
+    if not reshuffles and not upstream.marks:
+        return []
+    jaxpr, depends = function.closure.program.jaxpr.jaxpr, function.depends_on()
+    inputs = jaxpr.invars[len(function.closure.constants) :]
+
+    def spread(carry: list[Any], element: Sequence[Any]) -> list[Any]:
+        """Hands values on from step to step, and gives those of the results."""
+        for _ in range(carried + 1):
+            results = [max(compress([*carry, *element], used), default=0) for used in depends]
+            carry = list(map(max, carry, results))
+        return results
+
+    from_elements = spread([0] * carried, [1] * len(upstream.spec.leaves))
+    counters = [
+        Mark(reshuffles and not from_elements[n] and jaxpr.outvars[n] is not inputs[n])
+        for n in range(carried)
+    ]
+    return list(map(Mark, spread(counters, upstream.leaf_marks)[carried:]))
 
 
 def take(upstream: Stream, count: int) -> Stream:
-    size, gains = min(count, upstream.size), cut_history(upstream.outline)
-    return Take(
-        *following("take", [upstream], size=size, endless=False, gains=gains), upstream, count
-    )
+    changes = slicing.taken(upstream.outline, count)
+    fields = following("take", [upstream], size=min(count, upstream.size), **changes)
+    return Take(*fields, upstream, count)
 
 
 def take_while(upstream: Stream, predicate: AnyFunction) -> Stream:
     function = trace_predicate("take_while", predicate, upstream.outline.spec)
-    return TakeWhile(*following("take_while", [upstream], endless=False), upstream, function)
+    gains = leaks.picking(upstream.outline, any(function.marks(upstream.outline.marks)))
+    fields = following("take_while", [upstream], endless=False, gains=gains)
+    return TakeWhile(*fields, upstream, function)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxflow._loop import loop
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.arguments import MAX_COUNT
-from jaxflow.data.core.outline import History
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
@@ -166,7 +165,6 @@ class Shuffle(Stateful):
 
 
 def repeat(upstream: Stream, count: int | None) -> Stream:
-    order.require_fixed_members("repeat", upstream.outline)
     if upstream.outline.endless and count != 0:
         return upstream
     outline, past = following(
@@ -175,8 +173,7 @@ def repeat(upstream: Stream, count: int | None) -> Stream:
         size=MAX_COUNT if count is None else count and bound(upstream, lambda n: n * count),
         seams=count != 1,
         endless=count is None,
-        gains=History.REPEATED,
-        loses=History.RESHUFFLES if count is None else History.NONE,
+        **order.repeated(upstream.outline, count),
     )
     if upstream.size < MAX_COUNT:  # A later search must outlast a pass.
         past = past._replace(longest=max(past.longest, upstream.size))
@@ -184,14 +181,12 @@ def repeat(upstream: Stream, count: int | None) -> Stream:
 
 
 def epoch(upstream: Stream, number: jax.Array) -> Stream:
-    order.require_one_pass(upstream.outline)
-    fields = following("epoch", [upstream], loses=History.VARIES | History.RESHUFFLES)
+    fields = following("epoch", [upstream], **order.one_pass(upstream.outline))
     return Epoch(*fields, upstream, number)
 
 
 def shuffle(upstream: Stream, key: jax.Array, buffer_size: int) -> Stream:
     capacity = max(min(buffer_size, upstream.size), 1)
     require_buffer("shuffle", "buffer_size", capacity)
-    gains = History.SHUFFLED | History.VARIES
-    gains |= History.NONE if upstream.outline.endless else History.RESHUFFLES
-    return Shuffle(*following("shuffle", [upstream], gains=gains), upstream, key, capacity)
+    fields = following("shuffle", [upstream], **order.shuffled(upstream.outline))
+    return Shuffle(*fields, upstream, key, capacity)

@@ -52,7 +52,7 @@ def _labelled(packed: Masked) -> dict[str, jax.Array]:
     }
 
 
-@functools.cache
+@functools.cache  # Under a mesh, the pipeline needs the function alive.
 def _cutter(length: int) -> Any:
     def pieces(document: Element) -> Masked:
         """The document without its padding, in pieces that each fit a row."""

@@ -1,6 +1,5 @@
 """The state of a stream, and the pure functions that advance it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 from jaxflow._elementwise import row
 from jaxflow._interrupts import interrupts_kept
 from jaxflow._loop import loop
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import ends, wide
 from jaxflow.data.core.budget import affordable
@@ -42,7 +42,7 @@ class StreamState(NamedTuple):
         return shown(self, "failed", f", holding {Spec.of(arrays).nbytes:,} bytes")
 
 
-@jax.jit
+@bounded_jit()
 def _start(stream: Stream) -> StreamState:
     return StreamState(wide.zero(), number(), stream.start())
 
@@ -77,7 +77,7 @@ def consumed(verb: str, stream: Stream, state: StreamState) -> int:
     return wide.int_of(state.position)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@bounded_jit(3)
 def pull(
     stream: Stream, state: StreamState, want: jax.Array, room: int
 ) -> tuple[Element, jax.Array, StreamState]:
@@ -88,7 +88,7 @@ def pull(
     return block, count, StreamState(wide.plus(state.position, count), fault, held)
 
 
-@jax.jit
+@bounded_jit()
 def _fetch(stream: Stream, state: StreamState) -> tuple[Element, StreamState]:
     block, count, state = pull(stream, state, number(1), 1)
     fault = jnp.where((count == 0) & (state.fault == 0), Fault.OVERRUN.value, state.fault)

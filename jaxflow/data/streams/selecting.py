@@ -8,15 +8,16 @@ import jax.numpy as jnp
 
 from jaxflow._elementwise import row
 from jaxflow._tracing import AnyFunction
-from jaxflow.data.core import wide
+from jaxflow.data.core import leaks, wide
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.function import Function
+from jaxflow.data.core.interleaving import unbatched
 from jaxflow.data.core.masked import Masked
-from jaxflow.data.core.outline import cut_history
+from jaxflow.data.core.outline import Mark
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.wide import u64
-from jaxflow.data.indexed.slicing import require_shard
+from jaxflow.data.indexed import slicing
 from jaxflow.data.streams.base import (
     Pulled,
     Stateful,
@@ -187,18 +188,22 @@ def _real_rows(rows: Element, count: int) -> tuple[Element, jax.Array]:
 
 def filter_elements(upstream: Stream, predicate: AnyFunction) -> Stream:
     function = trace_predicate("filter", predicate, upstream.outline.spec)
-    return Filter(*following("filter", [upstream]), upstream, function)
+    gains = leaks.picking_by("filter", upstream.outline, *function.marks(upstream.outline.marks))
+    return Filter(*following("filter", [upstream], gains=gains), upstream, function)
 
 
 def skip(upstream: Stream, count: int) -> Stream:
-    size, gains = bound(upstream, lambda n: max(n - count, 0)), cut_history(upstream.outline)
-    return Stride(*following("skip", [upstream], size=size, gains=gains), upstream, count, 1)
+    size = bound(upstream, lambda n: max(n - count, 0))
+    changes = slicing.skipped(upstream.outline, count)
+    return Stride(*following("skip", [upstream], size=size, **changes), upstream, count, 1)
 
 
 def shard(upstream: Stream, num_shards: int, index: int) -> Stream:
-    require_shard(num_shards, index)
+    changes = slicing.sharded(upstream.outline, num_shards, index)
     size = bound(upstream, lambda n: len(range(index, n, num_shards)))
-    return Stride(*following("shard", [upstream], size=size), upstream, index, num_shards)
+    return Stride(
+        *following("shard", [upstream], size=size, **changes), upstream, index, num_shards
+    )
 
 
 def unbatch(upstream: Stream, verb: str = "unbatch") -> Stream:
@@ -213,5 +218,16 @@ def unbatch(upstream: Stream, verb: str = "unbatch") -> Stream:
     require_buffer(verb, "the leading axis", width)
     entry = Spec.of(jax.eval_shape(lambda rows: _real_rows(rows, width)[0], spec.tree()), 1)
     size = bound(upstream, lambda n: n * width)
-    outline, past = following(verb, [upstream], size=size, spec=entry)
+    marks = leaks.marks_of(upstream.outline)
+    parts = jax.tree.leaves(marks, is_leaf=lambda x: isinstance(x, Masked))
+    deciding = max((x.mask for x in parts if isinstance(x, Masked)), default=Mark.NONE)
+    outline, past = following(
+        verb,
+        [upstream],
+        size=size,
+        spec=entry,
+        gains=leaks.picking_by(verb, upstream.outline, deciding),
+        marks=marks if entry.structure == spec.structure else marks.value,
+        cycles=unbatched(upstream.outline.cycles, width),
+    )
     return Unbatch(outline, past._replace(longest=past.longest * width), upstream)

@@ -1,0 +1,58 @@
+"""`jax.jit`, with a bound on the compiled code that outlives the pipelines it was made for.
+
+A plain `jax.jit` keeps an executable for each of the last few thousand structures that it has met.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxflow._tracing import AnyFunction
+
+_RECENT = 96
+"""How many compiled functions are kept that nothing else holds. Each takes a few megabytes."""
+
+
+class BoundedJit:
+    """A jitted function whose first argument is a pytree with attributes, such as a pipeline.
+
+    That object holds the code that it last ran, so that no number of others can evict it.
+    """
+
+    def __init__(self, function: AnyFunction, static_argnums: tuple[int, ...] = ()) -> None:
+        self.function, self.static_argnums = function, static_argnums
+
+    def __call__(self, owner: Any, *arguments: Any) -> Any:
+        return self.jitted(owner)(owner, *arguments)
+
+    def eval_shape(self, owner: Any, *arguments: Any) -> Any:
+        return self.jitted(owner).eval_shape(owner, *arguments)
+
+    def jitted(self, owner: Any, variant: Hashable = None) -> Any:
+        """`variant` is whatever else in the arguments makes for other code, such as a step."""
+        held = vars(owner).get("_compiled") or vars(owner).setdefault("_compiled", _Held())
+        last = held.get(self)
+        if last is None or last[0] != variant:
+            last = held[self] = variant, _jitted(self, jax.tree.structure(owner), variant)
+        return last[1]
+
+    def fresh(self) -> Any:
+        """JAX keeps the traces and executables of this new function only while it lives."""
+        function = functools.wraps(self.function)(functools.partial(self.function))
+        return jax.jit(function, static_argnums=self.static_argnums)
+
+
+def bounded_jit(*static_argnums: int) -> Callable[[AnyFunction], BoundedJit]:
+    return functools.partial(BoundedJit, static_argnums=static_argnums)
+
+
+class _Held(dict[BoundedJit, tuple[Hashable, Any]]):
+    def __reduce__(self) -> Any:
+        return _Held, ()  # A copy of the owner looks its code up again.
+
+
+@functools.lru_cache(_RECENT)
+def _jitted(entry: BoundedJit, structure: Any, variant: Hashable) -> Any:
+    return entry.fresh()
