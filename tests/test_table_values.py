@@ -75,6 +75,8 @@ def test_a_rare_object_is_not_converted_to_the_usual_type():
         from_table(frame(1, 2**40))
     assert from_table(frame(1, 1.5), categorical="a").vocabulary == {"a": (1, 1.5)}
     assert from_table(frame(1, "x"), categorical="a").vocabulary == {"a": ("1", "x")}
+    for label in "x", b"x", datetime.date(2024, 1, 1):
+        assert len(from_table(frame(None, label), categorical="a").vocabulary["a"]) == 2
     noon = frame(datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 1, 12))
     assert from_table(noon, time="a")[-1]["n"] == 3001
 
@@ -165,6 +167,12 @@ def test_unusual_types_are_read_or_left_out():
     assert_columns(from_table(frame), dict.fromkeys(["sparse", "swapped", "category"], (1, 0)))
     assert_columns(from_table(frame, columns="sparse", time="period"), {"sparse": [0, 1]})
     assert_columns(from_table(pa.table({"a": np.float16([0.5])}).to_reader()), {"a": [0.5]})
+    arrow = pa.table({"a": pa.array([5, 6]).dictionary_encode(), "": np.float16([1, 2])})
+    assert_columns(from_table(arrow), {"a": [5, 6], "v1": [1, 2]})
+    backed = arrow.rename_columns(["a", "b"]).to_pandas(types_mapper=pd.ArrowDtype)
+    assert_columns(from_table(backed), {"a": [5, 6], "b": [1, 2]})
+    long = pd.DataFrame({"c": pd.Categorical([2**60 + 1, None, 2**60])})
+    assert from_table(long, categorical="c").vocabulary == {"c": (2**60, 2**60 + 1, None)}
     wide = polars.DataFrame({"a": polars.Series([3], dtype=polars.Int128), "b": [object()]})
     assert_columns(from_table(wide), {"a": np.int32([3])})
 

@@ -210,6 +210,7 @@ def test_a_first_row_is_never_guessed_to_be_the_header(csv):
         with pytest.raises(ValueError, match=r"could be the header or data.*header=0"):
             csv(contents)
         assert (len(csv(contents, header=0)), len(csv(contents, header=1))) == (2, 1)
+    assert list(csv("inf\n1.5\n").element_spec) == ["inf"]
     assert len(csv("1,true\n2,false\n")) == 2
     assert list(csv("2019,2020\n1,2\n").element_spec) == ["2019", "2020"]
     assert list(csv("Made:,2024\na,b\n1,2\n").element_spec) == ["a", "b"]
@@ -222,7 +223,7 @@ def test_a_first_row_is_never_guessed_to_be_the_header(csv):
     [
         ("1.5,?,7\n2.5,4,8\n3.5,5,9\n", {"missing": "?"}),
         ("1.5,unknown,7\n2.5,4,8\n3.5,5,9\n", {"missing": "unknown"}),
-        ("1.5,#N/A,inf\n2.5,4,8\n3.5,5,9\n", {}),
+        ("1.5,#N/A,7\n2.5,4,8\n3.5,5,9\n", {}),
         ("1.5,2.25,red\n2.5,3.75,red\n3.5,4.25,blue\n", {}),
         ("1.5;M;1\n2.5;F;2\n3.5;M;3\n", {}),
         ("1.5,3.5,0.2,a\n2.5,3.0,0.2,b\n3.5,3.2,0.1,c\n", {}),
@@ -248,6 +249,7 @@ def test_numbers_and_dates_may_be_names(names, csv):
         ("a,b\n1,1,20\n2,2,30\n", {}),
         ('"a","b"\n"7",1,20\n"3",2,30\n', {}),
         ('"a","b"\n"Mazda RX4",1,20\n"Valiant",2,30\n', {}),
+        ("a,b,\n1,1.5,20,\n2,2.5,30,\n", {}),
         ("a\tb\nx\t1\t20\ny\t2\t30\n", {}),
         ('"a";"b"\n"1";1,5;20\n"2";2,5;30\n', {"decimal": ","}),
         ('"a" "b"\n"1" 1.5 20\n"2" 2.5 30\n', {"delimiter": " "}),
@@ -393,6 +395,7 @@ def test_real_series(third_party_data):
         ("a b\n1 2.5\n2 3.5\n", {}, "delimiter="),
         ("a b\nx 2.5\ny 3.5\n", {}, "delimiter="),
         ("1.5,?,7\n2.5,4,8\n3.5,5,9\n", {}, "missing="),
+        ("#DIV/0!,3.5,red\n2.5,4,red\n3.5,5,blue\n", {}, "data row 1, is '#DIV/0!'"),
         (text(), {"skip_rows": ["blank"]}, "or 'empty'"),
         ("a,a\n1,2\n", {}, "2 columns named 'a'"),
         ("a,b\nx,y\n", {}, "no numeric column"),

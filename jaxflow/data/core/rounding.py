@@ -19,6 +19,7 @@ LARGE = 2.0**20  # Below this, float32 is within 1/32 of every value.
 _SPREAD, _SPREAD_OF_FRACTIONS = 2**21, 2**17
 _SIGNIFICANCE = 1e-3
 _SAMPLE_ROWS, _MIN_SAMPLE, _MAX_COLUMNS = 2**14, 2**9, 256
+_CACHED = 2**17  # A block of this many values is still in the cache for a second pass.
 
 
 def require_distinct(
@@ -52,9 +53,9 @@ def require_distinct(
 
 
 def has_large_values(values: Array) -> bool:
-    return bool(values.size) and (
-        np.fmax.reduce(values, None) >= LARGE or np.fmin.reduce(values, None) <= -LARGE
-    )
+    flat = values.reshape(-1)
+    blocks = (flat[start : start + _CACHED] for start in range(0, len(flat), _CACHED))
+    return any(np.fmax.reduce(x) >= LARGE or np.fmin.reduce(x) <= -LARGE for x in blocks)
 
 
 def _large_columns(matrix: Array) -> Array:

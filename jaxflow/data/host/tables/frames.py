@@ -4,8 +4,10 @@ Only the columns that will be read are shown, so one of an exotic type is merely
 """
 
 import dataclasses
+import datetime
 import decimal
 import numbers
+import operator
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,7 @@ class _Shown:
 def table(connection: Any, frame: Any, options: Options) -> Table:
     result = Table(connection, "The table", "frame", {})
     if hasattr(frame, "reset_index"):
-        names, shown, frame = _from_pandas(connection, frame, options)
+        names, shown, frame = _from_pandas(frame, options)
     elif hasattr(frame, "collect_schema"):
         names, shown, frame = _from_polars(frame, options)
     elif hasattr(getattr(frame, "schema", None), "field"):
@@ -39,12 +41,13 @@ def table(connection: Any, frame: Any, options: Options) -> Table:
         columns = sql.described(result)
         result.columns = sql.renamed(columns, [column.name for column in columns])
         return result
-    columns = [Column(f"column{number}", "NULL", "VARCHAR") for number in range(len(names))]
+    unnamed = "C" if hasattr(frame, "reset_index") else "v"  # as DuckDB calls them
+    columns = [Column(f"{unnamed}{number}", "NULL", "VARCHAR") for number in range(len(names))]
     if shown:
         connection.register("frame", frame)
         for (number, own), column in zip(shown.items(), sql.described(result), strict=True):
             kind = own.type or column.type
-            columns[number] = Column(f"column{number}", column.sql, kind, zone=own.zone)
+            columns[number] = Column(columns[number].name, column.sql, kind, zone=own.zone)
     else:
         result.source = "range(1)"
     result.columns = sql.renamed(columns, names)
@@ -54,8 +57,14 @@ def table(connection: Any, frame: Any, options: Options) -> Table:
 def _named(names: list[str], wanted: list[str]) -> set[int]:
     """The places of the columns that any of `wanted` could find."""
     folded = set(map(sql.folded, wanted))
-    columns = sql.renamed([Column(f"column{n}", "", "") for n in range(len(names))], names)
-    return {n for n, x in enumerate(columns) if {sql.folded(x.name), x.alias} & {*folded, *wanted}}
+    columns = sql.renamed([Column("", "", "")] * len(names), names)
+    return {
+        number
+        for number, column in enumerate(columns)
+        if sql.folded(column.name) in folded
+        or column.alias in wanted
+        or (wanted and not column.name)
+    }
 
 
 def _to_read(names: list[str], are_numbers: list[bool], options: Options) -> list[int]:
@@ -85,30 +94,39 @@ def _from_polars(frame: Any, options: Options) -> tuple[list[str], dict[int, _Sh
 def _from_arrow(frame: Any, options: Options) -> tuple[list[str], dict[int, _Shown], Any]:
     import pyarrow
 
-    frame, types = pyarrow.table(frame), pyarrow.types
+    frame = pyarrow.table(frame)
+    names, are_numbers = frame.schema.names, list(map(_is_arrow_number, frame.schema.types))
+    shown = {n: _arrow_column(frame.column(n)) for n in _to_read(names, are_numbers, options)}
+    return names, shown, pyarrow.table({f"c{n}": x.values for n, x in shown.items()})
+
+
+def _decoded(kind: Any) -> Any:
+    """The Arrow type of the values, however they are stored."""
+    from pyarrow import types
+
+    kind = getattr(kind, "storage_type", kind)
+    return kind.value_type if types.is_dictionary(kind) or types.is_run_end_encoded(kind) else kind
+
+
+def _is_arrow_number(kind: Any) -> bool:
+    from pyarrow import types
+
     tests = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
-    kinds = [getattr(x, "storage_type", x) for x in frame.schema.types]
-    kinds = [
-        x.value_type if types.is_dictionary(x) or types.is_run_end_encoded(x) else x for x in kinds
-    ]
-    are_numbers = [any(test(kind) for test in tests) for kind in kinds]
-    shown = {}
-    for number in _to_read(frame.schema.names, are_numbers, options):
-        values, kind = frame.column(number), kinds[number]
-        if types.is_decimal256(kind) or (types.is_decimal(kind) and kind.scale < 0):
-            shown[number] = _Shown(
-                values.cast("string"), _FRACTIONS if kind.scale > 0 else _INTEGERS
-            )
-        elif types.is_float16(kind):
-            shown[number] = _Shown(values.cast("float32"))
-        else:
-            shown[number] = _Shown(values, zone=zones.named(getattr(kind, "tz", "")))
-    return frame.schema.names, shown, pyarrow.table({f"c{n}": x.values for n, x in shown.items()})
+    return any(test(_decoded(kind)) for test in tests)
 
 
-def _from_pandas(
-    connection: Any, frame: Any, options: Options
-) -> tuple[list[str], dict[int, _Shown], Any]:
+def _arrow_column(values: Any) -> _Shown:
+    from pyarrow import types
+
+    kind = _decoded(values.type)
+    if types.is_decimal256(kind) or (types.is_decimal(kind) and kind.scale < 0):
+        return _Shown(values.cast("string"), _FRACTIONS if kind.scale > 0 else _INTEGERS)
+    if types.is_float16(kind):
+        return _Shown(values.cast("float32"))
+    return _Shown(values, zone=zones.named(getattr(kind, "tz", "")))
+
+
+def _from_pandas(frame: Any, options: Options) -> tuple[list[str], dict[int, _Shown], Any]:
     import pandas
 
     frame = _with_index(frame, options.time).reset_index(drop=True)
@@ -120,10 +138,14 @@ def _from_pandas(
             own = _pandas_column(names[number], values, number in named, number in set_aside)
             if own is not None:
                 shown[number] = own
-    if any(x.values.dtype == object and not _is_text(x.values) for x in shown.values()):
-        # DuckDB would choose the type from a sample, and convert the other rows to it.
-        connection.execute("SET pandas_analyze_sample = ?", [max(len(frame), 1)])
-    return names, shown, pandas.DataFrame({f"c{n}": x.values for n, x in shown.items()}, copy=False)
+    columns = {f"c{number}": _contiguous(own.values) for number, own in shown.items()}
+    return names, shown, pandas.DataFrame(columns, copy=False)
+
+
+def _contiguous(values: Any) -> Any:
+    """DuckDB would copy a strided column itself, but with a call that NumPy deprecates."""
+    is_plain = isinstance(values.dtype, np.dtype) and values.to_numpy().flags.c_contiguous
+    return values if is_plain else values.copy()
 
 
 def _with_index(frame: Any, time: str | None) -> Any:
@@ -147,23 +169,26 @@ def _pandas_column(name: str, values: Any, is_named: bool, is_set_aside: bool) -
     import pandas
 
     dtype = values.dtype
+    if isinstance(dtype, pandas.ArrowDtype):
+        if not is_named and not _is_arrow_number(dtype.pyarrow_dtype):
+            return None
+        own = _arrow_column(values.array.__arrow_array__())
+        array = pandas.arrays.ArrowExtensionArray(own.values)
+        return dataclasses.replace(own, values=pandas.Series(array))
     if isinstance(dtype, pandas.CategoricalDtype) and not _is_text(dtype.categories):
-        values = pandas.Series(np.asarray(values))
+        # A missing value would make floats of integers.
+        values = values.astype(object) if values.hasnans else pandas.Series(np.asarray(values))
     elif isinstance(dtype, pandas.SparseDtype):
         values = values.sparse.to_dense()
     elif isinstance(dtype, np.dtype) and not dtype.isnative:
         values = values.astype(dtype.newbyteorder("="))
     elif isinstance(dtype, pandas.PeriodDtype) and is_named:
         values = values.dt.to_timestamp()
-    elif isinstance(dtype, pandas.ArrowDtype) and "decimal" in dtype.name:
-        values = values.astype(object)
     if values.dtype == object:
         return _objects(name, values, is_named, is_set_aside)
     if values.dtype.kind in "biuf":
         return _Shown(values)
-    arrow_type = getattr(values.dtype, "pyarrow_dtype", None)
-    zone = getattr(values.dtype, "tz", None) or zones.named(getattr(arrow_type, "tz", ""))
-    return _Shown(values, zone=zone) if is_named else None
+    return _Shown(values, zone=getattr(values.dtype, "tz", None)) if is_named else None
 
 
 def _objects(name: str, values: Any, is_named: bool, is_set_aside: bool) -> _Shown | None:
@@ -185,10 +210,12 @@ def _objects(name: str, values: Any, is_named: bool, is_set_aside: bool) -> _Sho
             )
     if not is_named:
         return None
-    own_zones = list({id(x): x for x in (getattr(y, "tzinfo", None) for y in present)}.values())
-    if any(zone != own_zones[0] for zone in own_zones):  # Text keeps the offset of each.
+    has_zones = all(issubclass(kind, datetime.datetime) for kind in types)
+    own_zones = list(map(operator.attrgetter("tzinfo"), present)) if has_zones and types else [None]
+    # DuckDB would convert every value to the type of a sample, and drop their offsets.
+    if len(types) > 1 or own_zones.count(own_zones[0]) < len(own_zones):
         return _Shown(_as_text(values, is_present))
-    return _Shown(values, zone=own_zones[0] if own_zones else None)
+    return _Shown(values, zone=own_zones[0])
 
 
 def _as_text(values: Any, is_present: Any) -> Any:

@@ -10,7 +10,7 @@ from jaxflow.data.host.tables.sql import Table
 
 _DATE = re.compile(r"\d+[-/.]\w+[-/.]\d+[\w :./+-]*")
 _LIKE_DATA = re.compile(
-    rf"[-+]?[\d.,]*\d(e[-+]?\d+)?|{_DATE.pattern}|true|false|na|nan|#?n/a|null|-?inf|\?|-+|\.|",
+    rf"[-+]?[\d.,]*\d(e[-+]?\d+)?|{_DATE.pattern}|true|false|na|nan|#?n/a|null|",
     re.I,
 )
 _FRACTION = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?", re.I)
@@ -39,14 +39,17 @@ def find(table: Table, rows: list[list[str]], options: Options) -> tuple[list[st
                 f"such as {body[0]!s:.200}. If those start with row names, pass header={given}. "
                 "If commas are decimal marks, pass delimiter=';' and decimal=','."
             )
-        names.insert(0, None)
+        names = [None, *names[: max(map(_used, body)) - 1]]
     return names, given
 
 
 def _has_row_names(header: list[str], body: list[list[str]]) -> bool:
     """R gives every row a distinct name, and leaves that column out of the header."""
-    is_one_wider = all(len(row) == len(header) + 1 for row in body) and any(x[-1] for x in body)
-    return is_one_wider and len({row[0] for row in body} - {""}) == len(body)
+    return (
+        all(len(row) == len(header) + 1 for row in body)
+        and any(_used(row) > _used(header) for row in body)
+        and len({row[0] for row in body} - {""}) == len(body)
+    )
 
 
 def _could_be_split_numbers(table: Table, first_row: int, body: list[list[str]]) -> bool:
@@ -91,9 +94,14 @@ def _header_row(table: Table, rows: list[list[str]]) -> int:
             "are decimal marks, pass delimiter=';' and decimal=','; otherwise name every column, "
             f"or pass header=0 if there is no header, or header={top} if rows start with row names."
         )
-    if len(rows) > top + 1 and _has_data(over_data) and all(map(_LIKE_DATA.fullmatch, over_data)):
-        if not top and _cannot_be_names(names, rows[1:]):
-            return 0
+    if len(rows) == top + 1 or not _has_data(over_data):
+        return top + 1
+    # A mark such as "?" among numbers is a missing value, whose error will name missing=.
+    marks = [name for name in over_data if re.fullmatch(r"[-?.]+", name)]
+    is_all_data = all(name in marks or _LIKE_DATA.fullmatch(name) for name in names)
+    if not top and (is_all_data or _cannot_be_names(names, rows[1:])):
+        return 0
+    if all(map(_LIKE_DATA.fullmatch, over_data)):
         raise ValueError(
             f"{table.label}: {names!s:.300} could be the header or data. Pass header={top + 1}, or "
             "header=0 if there is no header; or delimiter= if the cells were split wrongly."

@@ -12,6 +12,7 @@ from jaxflow.data.host.tables import sql, zones
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.sql import Column, Table
 
+_SOURCE = "read_parquet($path, hive_partitioning=false)"
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _TYPES = {
     "BOOLEAN": re.compile("true|false", re.I),
@@ -23,7 +24,11 @@ _TYPES = {
 
 def tables(connection: Any, paths: Sequence[Path], root: Path, options: Options) -> list[Table]:
     """A table for each file. Each folder `key=value` below `root` gives it a column."""
-    opened = [_table(connection, path, options) for path in paths]
+    names = [glob.escape(str(path.resolve())) for path in paths]
+    opened = [
+        _table(Table(connection, str(path), _SOURCE, {"path": name}), schema, options)
+        for path, name, schema in zip(paths, names, _schemas(connection, names), strict=True)
+    ]
     partitions = [_partition(path, root) for path in paths]
     for number, key in enumerate(dict.fromkeys(key for each in partitions for key in each)):
         texts = {each.get(key, _NULL) for each in partitions} - {_NULL}
@@ -41,23 +46,16 @@ def _partition(path: Path, root: Path) -> dict[str, str]:
     return {urllib.parse.unquote(k): urllib.parse.unquote(v) for k, sign, v in pairs if k and sign}
 
 
-def _table(connection: Any, path: Path, options: Options) -> Table:
-    source = "read_parquet($path, hive_partitioning=false)"
-    table = Table(connection, str(path), source, {"path": glob.escape(str(path.resolve()))})
-    columns = sql.described(table)
-    names = [column.name for column in columns]
-    # DuckDB changes a name only by adding a number, and reads very long decimals as doubles.
-    if any(re.search(r"_\d+$", x.name) or x.type == "DOUBLE" for x in columns):
-        stored = _stored(table)
-        names = [name for name, _ in stored]
-        columns = [
-            _as_integers(column) if is_whole and column.type == "DOUBLE" else column
-            for column, (_, is_whole) in zip(columns, stored, strict=True)
-        ]
+def _table(table: Table, schema: list[tuple[str, bool]], options: Options) -> Table:
+    names = [name for name, _ in schema]
+    columns = [
+        _as_integers(column) if is_whole and column.type == "DOUBLE" else column
+        for column, (_, is_whole) in zip(sql.described(table), schema, strict=True)
+    ]
     if options.max_gap is not None and any("TIME ZONE" in column.type for column in columns):
         query = "SELECT value FROM parquet_kv_metadata($path) WHERE key = 'ARROW:schema'"
-        for (schema,) in connection.execute(query, table.parameters).fetchall():
-            found = zones.in_arrow_schema(schema)
+        for (encoded,) in table.connection.execute(query, table.parameters).fetchall():
+            found = zones.in_arrow_schema(encoded)
             columns = [
                 dataclasses.replace(column, zone=zones.named(found.get(name)))
                 for column, name in zip(columns, names, strict=True)
@@ -66,22 +64,24 @@ def _table(connection: Any, path: Path, options: Options) -> Table:
     return table
 
 
-def _stored(table: Table) -> list[tuple[str, bool]]:
-    """The name of each column, and whether it holds decimals with no fraction."""
+def _schemas(connection: Any, paths: list[str]) -> list[list[tuple[str, bool]]]:
+    """For each file, each column's own name, and whether it holds decimals with no fraction."""
     query = """SELECT name, coalesce(num_children, 0), converted_type = 'DECIMAL' AND scale = 0
-        FROM parquet_schema($path)"""
-    found, nested = [], 0
-    # After the root, each column is followed by all that is nested in it.
-    for name, children, is_whole in table.connection.execute(query, table.parameters).fetchall()[
-        1:
-    ]:
-        if not nested:
-            found.append((name, bool(is_whole)))
-        nested += children - bool(nested)
-    return found
+        FROM parquet_schema(?)"""
+    # Each file lists a root, and each entry is followed by all that is nested in it.
+    entries = iter(connection.execute(query, [paths]).fetchall())
+
+    def entry() -> tuple[str, bool]:
+        name, children, is_whole = next(entries)
+        for _ in range(children):
+            entry()
+        return name, bool(is_whole)
+
+    return [[entry() for _ in range(count)] for _, count, _ in entries]
 
 
 def _as_integers(column: Column) -> Column:
+    """DuckDB reads decimals of more than 38 digits as doubles."""
     lost = "error('Not implemented: integers beyond 2**53 in decimals of more than 38 digits.')"
     exact = f"CASE WHEN abs({column.sql}) >= 2 ** 53 THEN {lost} ELSE {column.sql}::BIGINT END"
     return dataclasses.replace(column, sql=exact, type="BIGINT")
