@@ -103,7 +103,7 @@ def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
         if name not in hidden and value is not None and (name, value) not in _DEFAULTS
     ]
     if stage.function is not None:
-        function = stage.function.function
+        function = stage.function.value
         settings.insert(0, getattr(function, "__name__", type(function).__name__))
     size = f"{_amount(outline.spec.nbytes)} each"
     if stage.verb == "source":
