@@ -21,8 +21,8 @@ def windows():
 
 def loss(weights, batch, axis_name=None):
     """The mean over the real rows of all devices; padding counts for nothing."""
-    (past, future), mask = batch
-    return jf.data.masked_mean((past @ weights - future) ** 2, mask, axis_name=axis_name)
+    past, future = batch.filled()
+    return jf.data.masked_mean((past @ weights - future) ** 2, batch.mask, axis_name=axis_name)
 
 
 def with_pmap():

@@ -52,7 +52,7 @@ def load(csv, column, time):
     name = max(table.element_spec)
     print(f"Forecasting {name!r} of {list(table.element_spec)}; a day is taken to be 24 rows.")
     series = table.map(lambda row: row[name].astype(float))
-    if len(series) < 400 or jnp.isnan(series.batch(len(series))[0]).any():
+    if len(series) < 400 or np.isnan(series.to_arrays()).any():
         raise ValueError(f"{csv} has {len(series)} rows. It needs 400, with no value missing.")
     return series
 
@@ -62,7 +62,7 @@ def main(plot_path, checkpoint_dir=None, csv=None, column=None, time=None):
 
     # Split in time. The test part borrows CONTEXT earlier rows, which never become targets.
     train, test = load(csv, column, time).split([0.8, 0.2], context=CONTEXT)
-    seen = train.batch(len(train))[0]
+    seen = train.to_arrays()
     mean, std = seen.mean(), seen.std()
     train, test = (
         part.map(lambda x: (x - mean) / std).forecast_windows(CONTEXT, HORIZON)
@@ -90,7 +90,7 @@ def main(plot_path, checkpoint_dir=None, csv=None, column=None, time=None):
     above, below = figure.subplots(2)
     hours, (past, future) = np.arange(1 - CONTEXT, HORIZON + 1), test[0]
     above.plot(hours, jnp.append(past, future) * std + mean, color="0.3", label="actual")
-    pasts, futures = test.batch(len(test))[0]
+    pasts, futures = test.to_arrays()
     for name, forecast in forecasts.items():
         above.plot(hours[CONTEXT:], forecast(past) * std + mean, "--", label=name)
         below.plot(hours[CONTEXT:], abs(forecast(pasts) - futures).mean(0) * std, label=name)

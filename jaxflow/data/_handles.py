@@ -117,7 +117,10 @@ def mismatch(contents: Contents, recipe: Recipe, outline: Outline) -> str | None
     piecewise = ["split" if verb == SPLIT_ACROSS_GAPS else verb for verb in verbs]
     if verbs != piecewise == [stored[0] for stored in contents.stages]:
         return _SPLIT_LEAKED
-    remedy = "Build the pipeline as it was when the handle was made, or start from init()."
+    remedy = (
+        f"The handle is at element {contents.position:,}. Build the pipeline as it was when the "
+        "handle was made, or start from init()."
+    )
     if calendars := [n for n, each in enumerate(recipe) if each.calendar_gaps]:
         uncut = _with_stored_gaps(expected, contents, calendars)
         if not any(map(_uses_segments, recipe)):
