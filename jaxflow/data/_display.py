@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxflow._html import Rows, as_html, as_text, shortened
+from jaxflow._programs.tracing import name_of
 from jaxflow.data._reading import Pipeline
 from jaxflow.data._recipe import Recipe, Stage
 from jaxflow.data.core.arrays import is_concrete
@@ -103,8 +104,7 @@ def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
         if name not in hidden and value is not None and (name, value) not in _DEFAULTS
     ]
     if stage.function is not None:
-        function = stage.function.value
-        settings.insert(0, getattr(function, "__name__", type(function).__name__))
+        settings.insert(0, name_of(stage.function.value))
     size = f"{_amount(outline.spec.nbytes)} each"
     if stage.verb == "source":
         size = f"{_amount(outline.spec.nbytes * outline.size)} in all"

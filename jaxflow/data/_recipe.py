@@ -17,12 +17,6 @@ from jaxflow.data.indexed import tables
 from jaxflow.data.indexed.base import Operator
 
 
-class _Held(Ignored):
-    @property
-    def function(self) -> Any:
-        return self.value
-
-
 @pytree
 class Stage:
     """One call of a verb. A recipe lists each stage after the stages of its inputs."""
@@ -68,7 +62,7 @@ def stage(
 ) -> Stage:
     words = {k: v for k, v in settings.items() if isinstance(v, jax.Array | np.ndarray)}
     fixed = tuple((k, v) for k, v in settings.items() if k not in words)
-    return Stage(verb, fixed, words, None if function is None else _Held(function), called=called)
+    return Stage(verb, fixed, words, None if function is None else Ignored(function), called=called)
 
 
 def source_stage(

@@ -52,7 +52,7 @@ def _table(table: Table, schema: list[tuple[str, bool]], options: Options) -> Ta
         _as_integers(column) if is_whole and column.type == "DOUBLE" else column
         for column, (_, is_whole) in zip(sql.described(table), schema, strict=True)
     ]
-    if options.max_gap is not None and any("TIME ZONE" in column.type for column in columns):
+    if isinstance(options.max_gap, str) and any("TIME ZONE" in column.type for column in columns):
         query = "SELECT value FROM parquet_kv_metadata($path) WHERE key = 'ARROW:schema'"
         for (encoded,) in table.connection.execute(query, table.parameters).fetchall():
             found = zones.in_arrow_schema(encoded)

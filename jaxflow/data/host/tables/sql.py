@@ -14,7 +14,7 @@ Array = np.ndarray[Any, Any]
 
 CELL = "CELL"
 """The type of a CSV file's columns, whose text may be anything."""
-_INSTALL = "Install jaxflow's tables extra, or run: pip install 'duckdb>=2.0'"
+_INSTALL = "Install jaxflow's tables extra, or run: pip install 'duckdb>=2.0' pyarrow"
 _SAVED_INDEX = re.compile(r"__index_level_\d+__")
 
 
