@@ -13,7 +13,7 @@ import numpy as np
 import jaxflow as jf
 from benchmarks.timing import medians
 
-STEPS, BATCH = 20, 32
+STEPS, BATCH = 100, 32
 Model = tuple[Any, Callable[[Any, jax.Array], jax.Array], tuple[int, ...]]
 """Its parameters, its function of those and a batch, and the shape of one input."""
 
@@ -114,7 +114,7 @@ def measure(name: str) -> None:
     }
     for call in calls.values():
         call()
-    alone, *others = medians(calls, 7).values()
+    alone, *others = medians(calls, 5).values()
     ratios = " | ".join(f"{seconds / alone:.2f}" for seconds in others)
     print(f"| {name} | {alone / STEPS * 1e3:.1f} | {ratios} |", flush=True)
 

@@ -175,7 +175,7 @@ def test_more_than_2_to_the_32_rows(tmp_path):
         file.seek(2**32 + 5)
         file.write(bytes([1, 2, 3]))
     tokens = jf.data.from_npy(np.memmap(tmp_path / "tokens", np.uint8, "r"))
-    assert [x.tolist() for x in tokens.sliding_window(3).skip(2**32 + 4)] == [[0, 1, 2], [1, 2, 3]]
+    assert [x.tolist() for x in tokens.sliding_window(3)[[2**32 + 4, -1]]] == [[0, 1, 2], [1, 2, 3]]
     source = Counted(2**40)
     batch = jf.data.from_source(source).shuffle(0).batch(8)[2**35]
     assert max(source.seen) > 2**36
