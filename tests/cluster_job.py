@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflow as jf
-from jaxflow.control._progress import Progress
+from jaxflow.control.training.progress import Progress
 
 ROWS, BATCH, EPOCHS = 50, 12, 40
 FEATURES = np.random.default_rng(0).normal(size=(ROWS, 3)).astype(np.float32)

@@ -75,7 +75,7 @@ def test_the_save_comes_before_the_callback(tmp_path):
 
 
 def test_without_every_it_saves_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxflow.control._run._SAVE_SECONDS", 0)
+    monkeypatch.setattr("jaxflow.control.training.run._SAVE_SECONDS", 0)
     ds = numbers().take(40)
     jf.control.run(digest, np.uint32(0), ds, checkpoint_dir=tmp_path, progress=False)
     assert len(names(tmp_path)) > 1

@@ -325,9 +325,13 @@ def test_a_failed_state_never_raises_the_error_of_another():
     with pytest.raises(jf.ReadError, match="first"):
         ds.done(failed)
     source.broken[1] = OSError("later")
-    jax.block_until_ready([step(good) for _ in range(64)])
+    failed_later = jax.block_until_ready(step(good))
+    for state, message in (failed_later, "later"), (failed, "first"):
+        with pytest.raises(jf.ReadError, match=message):
+            ds.done(state)
+    other = jf.data.from_source(Counted(9)).filter(jnp.isreal)
     with pytest.raises(jf.ReadError, match="failed to read on the host after 1 elements"):
-        ds.done(failed)
+        other.done(failed)
 
 
 def test_fold_reads_only_its_steps_and_agrees_with_a_traced_fold():
@@ -413,7 +417,7 @@ def test_run_reads_ahead_while_it_computes_and_compiles_once():
         )
     assert result.carry == sum(range(300))
     assert 0 <= min(ahead) <= max(ahead) <= 64
-    assert sum("jit(loaded_chunk)" in line for line in seen) == 1
+    assert sum("jit(chunk)" in line for line in seen) == 1
     assert not reader_threads()
 
 
@@ -453,10 +457,10 @@ def test_the_interpreter_exits_though_a_read_never_returns():
         (lambda: list(jf.data.from_source(["text"])), TypeError, "host_map first"),
         (lambda: jf.data.from_iterable(iter([1])), TypeError, "cannot be started again"),
         (lambda: jf.data.from_iterable("a.txt"), TypeError, "got str"),
-        (lambda: jf.data.from_iterable(["a"]).shuffle(0, 2), TypeError, "shuffle: .*host_map"),
+        (lambda: jf.data.from_iterable(["a"]).map(len), TypeError, "map: .*host_map"),
         (lambda: jf.data.from_source(["a"]).element_spec, TypeError, "host_map first"),
         (lambda: list(jf.data.from_source([0.5, 2**24 + 1])), jf.ReadError, "16777217"),
-        (lambda: jf.data.range(2).host_map(str), TypeError, "Return arrays or numbers"),
+        (lambda: list(jf.data.range(2).host_map(str)), TypeError, "Return arrays or numbers"),
         (lambda: list(jf.data.from_source([1, 1.5])), jf.ReadError, r"float32\[\], but the first"),
     ],
 )

@@ -16,7 +16,7 @@ from helpers import assert_no_collectives, assert_same, compilations
 import jaxflow as jf
 from jaxflow.control import fold, run
 from jaxflow.data import Masked, MultiDeviceIterator
-from jaxflow.data.streams import reading, selecting
+from jaxflow.data.ops.shared import compaction
 
 RECORDED = Path(__file__).parent / "recorded"
 
@@ -42,7 +42,7 @@ def ints(ds):
 
 
 def everything(ds, room):
-    block, count, _ = reading.pull(ds._operator, ds.init(), np.int32(room), room)
+    block, count, _ = ds._reader.pull(ds.init(), room, room)
     return jax.tree.map(lambda x: np.asarray(x)[:count], block)
 
 
@@ -66,7 +66,7 @@ def test_windows_match_tensorflows():
     @functools.partial(jax.jit, static_argnums=0)
     def windows(shape, n):
         ds = jf.data.range(64).take_while(lambda x: x < n).sliding_window(*shape)
-        return reading.pull(ds._operator, ds.init(), 64, 64)[:2]
+        return ds._reader.advance(ds.init(), 64, 64)[:2]
 
     for shape, cases in list(by_shape.items())[::5]:
         for case in cases:
@@ -147,7 +147,7 @@ def test_a_fault_comes_after_the_elements_before_it_and_is_remembered(message, t
 
 
 def test_the_search_limit_is_exact_and_outlasts_a_pass(monkeypatch):
-    monkeypatch.setattr(selecting, "SEARCH_ELEMENTS", 5000)
+    monkeypatch.setattr(compaction, "SEARCH_ELEMENTS", 5000)
     assert ints(counter().filter(lambda x: x % 5000 == 0).take(3)) == [0, 5000, 10_000]
     with pytest.raises(jf.StreamError, match="after 1 elements"):
         ints(counter().filter(lambda x: x % 5001 == 0).take(3))
@@ -155,12 +155,12 @@ def test_the_search_limit_is_exact_and_outlasts_a_pass(monkeypatch):
 
 
 def test_the_search_limit_outlasts_a_pass_of_a_stream(monkeypatch):
-    monkeypatch.setattr(selecting, "SEARCH_ELEMENTS", 2000)
+    monkeypatch.setattr(compaction, "SEARCH_ELEMENTS", 2000)
     rows = jf.data.range(9000).batch(3000)
     for ds in rows.repeat().unbatch(), counter().take(9000).repeat():
         assert ints(ds.filter(lambda x: x == 7).take(2)) == [7, 7]
     regrouped = rows.repeat().unbatch().batch(9).filter(lambda x: x[0] < 0)
-    assert regrouped._operator.search_limit == 2000
+    assert regrouped._pipeline.search_limit == 2000
 
 
 def test_numbering_an_empty_repeat_ends():
@@ -197,7 +197,7 @@ def test_shards_refuse_the_state_of_another_dataset():
 
 
 def test_a_search_behind_another_ends_too(monkeypatch):
-    monkeypatch.setattr(selecting, "SEARCH_READS", 10**6)
+    monkeypatch.setattr(compaction, "SEARCH_READS", 10**6)
     for rare in jf.data.range(1000).filter(lambda x: x == 7).repeat(), counter().filter(odd):
         with pytest.raises(jf.StreamError, match="found nothing"):
             next(iter(rare.filter(never)))

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tables import FORMS, columns_of, load
 
 from jaxflow.data import from_csv, from_table
-from jaxflow.data.core.outline import History
+from jaxflow.data.core.metadata import Lineage
 
 
 def segments(ds):
-    return ds._operator.segments()
+    return ds._pipeline.segments()
 
 
 def timed(times):
@@ -150,7 +150,7 @@ def test_quarters_have_gaps_too(form, tmp_path):
 def test_times_that_mostly_repeat_are_noticed(times, repeat):
     def noticed(**options):
         ds = from_table(timed(times).assign(g=0), **options)
-        return History.TIMES_REPEAT in ds._operator.outline.history
+        return Lineage.TIMES_REPEAT in ds._pipeline.meta.lineage
 
     assert noticed(time="t") == repeat
     assert not any([noticed(), noticed(time="t", group=[]), noticed(time="t", group="g")])

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 Arguments = Sequence[jax.Array]
-Some = dict[int, jax.Array]
+LeavesByIndex = dict[int, jax.Array]
 """Values for some of the arguments, by index."""
 
 
-def pick(arguments: Arguments, indices: Iterable[int]) -> Some:
+def pick(arguments: Arguments, indices: Iterable[int]) -> LeavesByIndex:
     return {index: arguments[index] for index in indices}
 
 
@@ -29,10 +29,12 @@ def is_inexact(value: Any) -> bool:
 class Body:
     """One step. The arguments that are not `carried` stay the same throughout the loop."""
 
-    step: Callable[[Arguments], Some]
+    step: Callable[[Arguments], LeavesByIndex]
     carried: tuple[int, ...]
 
-    def partial(self, arguments: Arguments, outputs: Iterable[int]) -> Callable[[Some], Some]:
+    def partial(
+        self, arguments: Arguments, outputs: Iterable[int]
+    ) -> Callable[[LeavesByIndex], LeavesByIndex]:
         """Some outputs of the step, as a function of some of its arguments."""
         wanted = set(outputs)
         return lambda some: {
@@ -42,7 +44,7 @@ class Body:
     def differentiated(self, wrt: Collection[int]) -> "Body":
         """The step as a gradient runs it: a `custom_vjp` by its rule, which has a forward mode."""
 
-        def step(arguments: Arguments) -> Some:
+        def step(arguments: Arguments) -> LeavesByIndex:
             return jax.linearize(self.partial(arguments, self.carried), pick(arguments, wrt))[0]
 
         return Body(step, self.carried)
@@ -57,7 +59,9 @@ class Body:
         def trace(found: set[int], arguments: Arguments) -> None:
             probe = jax.custom_jvp(lambda values: values)
 
-            def note(primals: tuple[Some], tangents: tuple[Some]) -> tuple[Some, Some]:
+            def note(
+                primals: tuple[LeavesByIndex], tangents: tuple[LeavesByIndex]
+            ) -> tuple[LeavesByIndex, LeavesByIndex]:
                 found.update(i for i, x in tangents[0].items() if not isinstance(x, SymbolicZero))
                 return primals[0], tangents[0]
 
@@ -75,7 +79,9 @@ class Body:
             probe = jax.custom_batching.custom_vmap(lambda values: values)
 
             @probe.def_vmap
-            def note(_: int, batched: list[dict[int, bool]], values: Some) -> tuple[Some, Any]:
+            def note(
+                _: int, batched: list[dict[int, bool]], values: LeavesByIndex
+            ) -> tuple[LeavesByIndex, Any]:
                 found.update(index for index, differs in batched[0].items() if differs)
                 return values, batched[0]
 

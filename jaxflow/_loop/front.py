@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxflow._carry import promoted, require_structure, require_types
-from jaxflow._loop.body import Arguments, Body, Some, pick, put
+from jaxflow._loop.body import Arguments, Body, LeavesByIndex, pick, put
 from jaxflow._loop.convolutions import for_loops
 from jaxflow._loop.result import with_derivative
 from jaxflow._loop.schedule import MAX_STEPS, depth_for
@@ -81,7 +81,7 @@ def _call(
         run = _run.jitted(step, test.program)
     else:
         test, step = map(unshared_closure_of, (tested, stepped))
-        run = _run.fresh()
+        run = _run.function
     leaves, finished = run(step, test, depth_for(bound), limit, leaves)
     return jax.tree.unflatten(structure, leaves), finished
 
@@ -129,7 +129,7 @@ def _run(
     def cond(arguments: Arguments) -> jax.Array:
         return jaxpr_as_fun(for_loops(test))(*arguments[size:split], *arguments[:size])[0]
 
-    def step(jaxpr: ClosedJaxpr, arguments: Arguments) -> Some:
+    def step(jaxpr: ClosedJaxpr, arguments: Arguments) -> LeavesByIndex:
         return pick(jaxpr_as_fun(jaxpr)(*arguments[split:end], *arguments[:size]), carried)
 
     def goes_on(arguments: Arguments) -> jax.Array:
@@ -158,7 +158,7 @@ def _counting(body: Body, cond: Condition, arguments: Arguments) -> tuple[Body, 
     """Adds a last argument that counts the steps, up to `MAX_STEPS`. XLA drops it if unused."""
     place = len(arguments)
 
-    def step(arguments: Arguments) -> Some:
+    def step(arguments: Arguments) -> LeavesByIndex:
         following = jnp.minimum(arguments[place], MAX_STEPS - 1) + 1
         return {**body.step(arguments[:place]), place: following}
 

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._elementwise import only, select
-from jaxflow._loop.body import Arguments, Body, Some, pick, put
+from jaxflow._loop.body import Arguments, Body, LeavesByIndex, pick, put
 from jaxflow._tracing import varying_axes
 
 
 def idling(body: Body, size: int) -> Body:
     """A body that changes nothing once its count is used up. It takes `idling_arguments`."""
 
-    def step(arguments: Arguments) -> Some:
+    def step(arguments: Arguments) -> LeavesByIndex:
         taken, count, *stand_ins = arguments[size:]
         live = taken < count
         inputs = {
@@ -33,14 +33,14 @@ def idling(body: Body, size: int) -> Body:
 
 
 def idling_arguments(
-    body: Body, count: jax.Array, longest: jax.Array, arguments: Arguments, borrowed: Some
+    body: Body, count: jax.Array, longest: jax.Array, arguments: Arguments, borrowed: LeavesByIndex
 ) -> list[jax.Array]:
     safe = put(arguments, borrowed)
     stand_ins = jax.lax.stop_gradient([safe[index] for index in body.carried])
     return [*put(safe, pick(arguments, body.carried)), jnp.zeros_like(longest), count, *stand_ins]
 
 
-def borrow_lanes(count: jax.Array, arguments: Arguments, batched: Collection[int]) -> Some:
+def borrow_lanes(count: jax.Array, arguments: Arguments, batched: Collection[int]) -> LeavesByIndex:
     """The batched arguments, with the longest lane's values in the lanes that take no step."""
     lanes = jnp.zeros_like(count) + jnp.arange(count.shape[0], dtype=count.dtype)  # sharded alike
     lender = lanes == jax.lax.argmax(count, 0, count.dtype)
@@ -50,7 +50,7 @@ def borrow_lanes(count: jax.Array, arguments: Arguments, batched: Collection[int
     }
 
 
-def borrow_devices(count: jax.Array, arguments: Arguments, axes: tuple[Any, ...]) -> Some:
+def borrow_devices(count: jax.Array, arguments: Arguments, axes: tuple[Any, ...]) -> LeavesByIndex:
     """Like `borrow_lanes`, between the devices along `shard_map` axes."""
     rank = jnp.where(count > 0, jax.lax.axis_index(axes), -1)
     lender = jax.lax.axis_index(axes) == jax.lax.pmax(rank, axes)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxflow._loop.body import Arguments, Some, pick, put
+from jaxflow._loop.body import Arguments, LeavesByIndex, pick, put
 from jaxflow._loop.convolutions import call_for_loops
 from jaxflow._tracing import keeping_64_bits
 
@@ -63,20 +63,26 @@ class Operation(abc.ABC):
     def __repr__(self) -> str:
         return type(self).__name__
 
-    def __call__(self, count: jax.Array, arguments: Arguments) -> Some:
+    def __call__(self, count: jax.Array, arguments: Arguments) -> LeavesByIndex:
         results = _replay_p.bind(count, *arguments, operation=self)
         return dict(zip(self.outputs, results, strict=True))
 
     @abc.abstractmethod
-    def run(self, count: jax.Array, longest: jax.Array | None, arguments: Arguments) -> Some:
+    def run(
+        self, count: jax.Array, longest: jax.Array | None, arguments: Arguments
+    ) -> LeavesByIndex:
         """Computes the results. `longest` is the greatest count, if lanes have different ones."""
 
     @abc.abstractmethod
-    def push(self, count: jax.Array, arguments: Arguments, tangents: Some) -> Some:
+    def push(
+        self, count: jax.Array, arguments: Arguments, tangents: LeavesByIndex
+    ) -> LeavesByIndex:
         """The tangents of the results, given some arguments'. Zeros may be left out."""
 
     @abc.abstractmethod
-    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
+    def batch(
+        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
+    ) -> LeavesByIndex:
         """The results for every lane. `batched` holds the indices that have a lane axis."""
 
     def differentiated(self, wrt: set[int]) -> "Operation":
@@ -88,16 +94,22 @@ class Reversible(Operation):
     """An operation that has a pullback, from which its other rules follow."""
 
     @abc.abstractmethod
-    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
+    def pull(
+        self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: LeavesByIndex
+    ) -> LeavesByIndex:
         """The cotangents of the arguments in `wrt`, given some results'. Zeros may be left out."""
 
-    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
+    def batch(
+        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
+    ) -> LeavesByIndex:
         arguments = vmap.spread(arguments, set(self.outputs) - batched)
         lanes = frozenset((*batched, *self.outputs))
         mapped = _Mapped(self.outputs, vmap.without_own(self.effects), self, vmap, lanes)
         return mapped(count, arguments)
 
-    def push(self, count: jax.Array, arguments: Arguments, tangents: Some) -> Some:
+    def push(
+        self, count: jax.Array, arguments: Arguments, tangents: LeavesByIndex
+    ) -> LeavesByIndex:
         blank = {i: jnp.zeros_like(arguments[i]) for i in self.outputs if i not in tangents}
         tangents = {**tangents, **blank}
         places = {index: len(arguments) + number for number, index in enumerate(tangents)}
@@ -115,21 +127,27 @@ class _Tangent(Reversible):
     places: dict[int, int]
     """Where the tangent of each argument is."""
 
-    def _split(self, arguments: Arguments) -> tuple[Arguments, Some]:
+    def _split(self, arguments: Arguments) -> tuple[Arguments, LeavesByIndex]:
         primals = arguments[: -len(self.places)]
         return primals, {index: arguments[place] for index, place in self.places.items()}
 
-    def _jvp(self, function: Callable[[Arguments], Some], arguments: Arguments) -> Some:
+    def _jvp(
+        self, function: Callable[[Arguments], LeavesByIndex], arguments: Arguments
+    ) -> LeavesByIndex:
         primals, tangents = self._split(arguments)
         _, results = jax.jvp(
             lambda some: function(put(primals, some)), (pick(primals, tangents),), (tangents,)
         )
         return {self.places[index]: result for index, result in results.items()}
 
-    def run(self, count: jax.Array, longest: jax.Array | None, arguments: Arguments) -> Some:
+    def run(
+        self, count: jax.Array, longest: jax.Array | None, arguments: Arguments
+    ) -> LeavesByIndex:
         return self._jvp(functools.partial(self.inner.run, count, longest), arguments)
 
-    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
+    def pull(
+        self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: LeavesByIndex
+    ) -> LeavesByIndex:
         primals, tangents = self._split(arguments)
         seeds = {index: seeds[place] for index, place in self.places.items() if place in seeds}
         moving = pick(primals, (index for index in wrt if index < len(primals)))
@@ -145,7 +163,9 @@ class _Tangent(Reversible):
         first_order = {self.places[i]: x for i, x in pulled.items() if self.places[i] in wrt}
         return {**second_order, **first_order}
 
-    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
+    def batch(
+        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
+    ) -> LeavesByIndex:
         own = {index for index in batched if index < len(arguments) - len(self.places)}
         if batched and not own:  # Only the tangents differ, as in jacfwd.
             return super().batch(vmap, count, arguments, batched)
@@ -163,12 +183,14 @@ class _Mapped(Reversible):
     vmap: Vmap
     batched: frozenset[int]
 
-    def _over_lanes(self, function: Callable[..., Some], *arguments: Any) -> Some:
+    def _over_lanes(self, function: Callable[..., LeavesByIndex], *arguments: Any) -> LeavesByIndex:
         count_axis = 0 if COUNT in self.batched else None
         axes = count_axis, self.vmap.axes(arguments[1], self.batched), *[0] * len(arguments[2:])
         return self.vmap(function, axes)(*arguments)
 
-    def run(self, count: jax.Array, longest: jax.Array | None, arguments: Arguments) -> Some:
+    def run(
+        self, count: jax.Array, longest: jax.Array | None, arguments: Arguments
+    ) -> LeavesByIndex:
         if longest is None and count.ndim:
             longest = count.max(initial=0)
         return self._over_lanes(
@@ -177,7 +199,9 @@ class _Mapped(Reversible):
             list(arguments),
         )
 
-    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
+    def pull(
+        self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: LeavesByIndex
+    ) -> LeavesByIndex:
         pulled = self._over_lanes(
             lambda count, arguments, seeds: self.inner.pull(count, arguments, wrt, seeds),
             count,

@@ -11,7 +11,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxflow._elementwise import select
 from jaxflow._loop import lockstep
-from jaxflow._loop.body import Arguments, Body, Some, pick, put
+from jaxflow._loop.body import Arguments, Body, LeavesByIndex, pick, put
 from jaxflow._loop.operation import COUNT, Reversible, Vmap
 from jaxflow._loop.schedule import in_reverse
 from jaxflow._tracing import varying_axes
@@ -24,7 +24,9 @@ class Repeat(Reversible):
     body: Body
     depth: int
 
-    def run(self, count: jax.Array, longest: jax.Array | None, arguments: Arguments) -> Some:
+    def run(
+        self, count: jax.Array, longest: jax.Array | None, arguments: Arguments
+    ) -> LeavesByIndex:
         carry = jax.lax.fori_loop(
             jnp.zeros_like(count),
             count,
@@ -33,7 +35,9 @@ class Repeat(Reversible):
         )
         return {index: carry[index] for index in self.outputs}
 
-    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
+    def pull(
+        self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: LeavesByIndex
+    ) -> LeavesByIndex:
         perturbed = self.body.perturbed(arguments, wrt)
         active = _influencing(self.body, arguments, perturbed, perturbed & seeds.keys())
         if not wrt.intersection(active):
@@ -44,7 +48,9 @@ class Repeat(Reversible):
         pulled = reversal(count, [*arguments, *starts]).values()
         return {index: x for index, x in zip(active, pulled, strict=True) if index in wrt}
 
-    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
+    def batch(
+        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
+    ) -> LeavesByIndex:
         """One loop over a batched body, so that a shared weight has one cotangent, not many."""
         body, size = self.body, len(arguments)
         if COUNT in batched:
@@ -74,7 +80,7 @@ def _influencing(
     """
     inputs, carried = sorted(perturbed), sorted(perturbed.intersection(body.carried))
 
-    def tangents(given: Some, arguments: Arguments) -> Some:
+    def tangents(given: LeavesByIndex, arguments: Arguments) -> LeavesByIndex:
         return jax.jvp(body.partial(arguments, carried), (pick(arguments, inputs),), (given,))[1]
 
     jaxpr = jax.make_jaxpr(tangents)(pick(arguments, inputs), list(arguments))
@@ -109,21 +115,23 @@ class _Reversal(Reversible):
     def _carried(self) -> list[int]:
         return [index for index in self.active if index in self.body.carried]
 
-    def _split(self, arguments: Arguments) -> tuple[Arguments, Some]:
+    def _split(self, arguments: Arguments) -> tuple[Arguments, LeavesByIndex]:
         size = self.outputs[0]
         return arguments[:size], dict(zip(self.active, arguments[size:], strict=True))
 
-    def _step_vjp(self, body: Body, arguments: Arguments) -> tuple[Some, Any]:
+    def _step_vjp(self, body: Body, arguments: Arguments) -> tuple[LeavesByIndex, Any]:
         """The next carry, and the step's pullback."""
 
-        def step(some: Some) -> tuple[Some, Some]:
+        def step(some: LeavesByIndex) -> tuple[LeavesByIndex, LeavesByIndex]:
             carry = body.step(put(arguments, some))
             return {index: carry[index] for index in self._carried}, carry
 
         _, pullback, carry = jax.vjp(step, pick(arguments, self.active), has_aux=True)
         return carry, lambda seeds: pullback({index: seeds[index] for index in self._carried})[0]
 
-    def run(self, count: jax.Array, longest: jax.Array | None, arguments: Arguments) -> Some:
+    def run(
+        self, count: jax.Array, longest: jax.Array | None, arguments: Arguments
+    ) -> LeavesByIndex:
         primals, seeds = self._split(arguments)
         # The cotangent of a value that devices share is a psum, which each must reach as often.
         shared = {axis for x in seeds.values() for axis in varying_axes(count) - varying_axes(x)}
@@ -145,9 +153,13 @@ class _Reversal(Reversible):
 
         return dict(zip(self.outputs, map(unless_idle, self.active), strict=True))
 
-    def _reverse(self, body: Body, count: jax.Array, primals: Arguments, seeds: Some) -> Some:
+    def _reverse(
+        self, body: Body, count: jax.Array, primals: Arguments, seeds: LeavesByIndex
+    ) -> LeavesByIndex:
         @jax.jit
-        def both(arguments: list[jax.Array], seeds: Some) -> tuple[Some, Some]:
+        def both(
+            arguments: list[jax.Array], seeds: LeavesByIndex
+        ) -> tuple[LeavesByIndex, LeavesByIndex]:
             carry, pullback = self._step_vjp(body, arguments)
             return carry, pullback(seeds)
 
@@ -156,17 +168,19 @@ class _Reversal(Reversible):
         jaxpr = jax.make_jaxpr(both)(list(primals), seeds)
         needed = _upstream(jaxpr, list(range(len(primals))), results, [None]) & set(body.carried)
 
-        def advance(carry: Some) -> Some:
+        def advance(carry: LeavesByIndex) -> LeavesByIndex:
             following = both(put(primals, carry), seeds)[0]
             return {index: following[index] for index in carry}
 
-        def retreat(carry: Some, later: Some) -> Some:
+        def retreat(carry: LeavesByIndex, later: LeavesByIndex) -> LeavesByIndex:
             pulled = both(put(primals, carry), later)[1]
             return {i: x if i in body.carried else x + later[i] for i, x in pulled.items()}
 
         return in_reverse(count, self.depth, advance, retreat, pick(primals, needed), seeds)
 
-    def pull(self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: Some) -> Some:
+    def pull(
+        self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: LeavesByIndex
+    ) -> LeavesByIndex:
         """Transposed, the reversal is a forward loop that carries directions beside the carry."""
         primals, cotangents = self._split(arguments)
         size, places = len(primals), dict(zip(self.active, self.outputs, strict=True))
@@ -174,7 +188,7 @@ class _Reversal(Reversible):
             seeds[i] if i in seeds else jnp.zeros_like(arguments[i]) for i in self.outputs
         ]
 
-        def step(arguments: Arguments) -> Some:
+        def step(arguments: Arguments) -> LeavesByIndex:
             carry, pullback = self._step_vjp(self.body, arguments[:size])
             # Unlike jvp, this works on a custom_vjp.
             push = jax.linear_transpose(pullback, {index: carry[index] for index in self._carried})

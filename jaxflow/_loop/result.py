@@ -11,27 +11,29 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._elementwise import nan_unless
-from jaxflow._loop.body import Arguments, Body, Some, is_inexact, pick
+from jaxflow._loop.body import Arguments, Body, LeavesByIndex, is_inexact, pick
 from jaxflow._loop.operation import COUNT, Operation, Vmap
 from jaxflow._loop.repeat import Repeat
 from jaxflow._loop.schedule import MAX_STEPS
 
-Pusher = Callable[[frozenset[int], jax.Array, Arguments, Some], list[jax.Array | None]]
+Pusher = Callable[[frozenset[int], jax.Array, Arguments, LeavesByIndex], list[jax.Array | None]]
 """From the arguments already differentiated, the count, the arguments and their tangents."""
 
 
 def with_derivative(
-    carry: Some,
+    carry: LeavesByIndex,
     body: Body,
     effects: frozenset[Any],
     depth: int,
     count: jax.Array,
     arguments: Arguments,
-) -> Some:
+) -> LeavesByIndex:
     """The floating-point leaves of `carry`, which `count` steps of `body` made from `arguments`."""
     leaves, size = [index for index in carry if is_inexact(carry[index])], len(arguments)
 
-    def push(earlier: frozenset[int], count: jax.Array, given: Arguments, tangents: Some) -> Any:
+    def push(
+        earlier: frozenset[int], count: jax.Array, given: Arguments, tangents: LeavesByIndex
+    ) -> Any:
         arguments = given[:size]
         step = body.differentiated(earlier) if earlier else body
         outputs = tuple(sorted(step.perturbed(arguments, tangents).intersection(leaves)))
@@ -59,18 +61,24 @@ class _Result(Operation):
     pusher: Pusher
     earlier: frozenset[int] = frozenset()
 
-    def run(self, count: jax.Array, longest: jax.Array | None, arguments: Arguments) -> Some:
+    def run(
+        self, count: jax.Array, longest: jax.Array | None, arguments: Arguments
+    ) -> LeavesByIndex:
         return pick(arguments, self.outputs)
 
     def differentiated(self, wrt: set[int]) -> Operation:
         return dataclasses.replace(self, earlier=self.earlier | wrt - set(self.outputs))
 
-    def push(self, count: jax.Array, arguments: Arguments, tangents: Some) -> Some:
+    def push(
+        self, count: jax.Array, arguments: Arguments, tangents: LeavesByIndex
+    ) -> LeavesByIndex:
         tangents = {index: x for index, x in tangents.items() if index not in self.outputs}
         pushed = self.pusher(self.earlier, count, list(arguments), tangents)
         return {i: x for i, x in zip(self.outputs, pushed, strict=True) if x is not None}
 
-    def batch(self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]) -> Some:
+    def batch(
+        self, vmap: Vmap, count: jax.Array, arguments: Arguments, batched: set[int]
+    ) -> LeavesByIndex:
         axes, count_axis = vmap.axes(arguments, batched), 0 if COUNT in batched else None
 
         def push(earlier: frozenset[int], *operands: Any) -> Any:

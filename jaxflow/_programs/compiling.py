@@ -35,7 +35,11 @@ class BoundedJit:
         held = vars(owner).get("_compiled") or vars(owner).setdefault("_compiled", _Held())
         last = held.get(self)
         if last is None or last[0] != variant:
-            last = held[self] = variant, _jitted(self, jax.tree.structure(owner), variant)
+            is_private = getattr(owner, "is_private", False)  # It holds what no cache may keep.
+            jitted = (
+                self.fresh() if is_private else _jitted(self, jax.tree.structure(owner), variant)
+            )
+            last = held[self] = variant, jitted
         return last[1]
 
     def fresh(self) -> Any:

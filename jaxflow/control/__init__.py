@@ -1,14 +1,14 @@
 """Loops that compile together with their data."""
 
-from jaxflow.control._cumprod import cumprod
+from jaxflow.control._cumprod.front import cumprod
 from jaxflow.control._fold import fold
-from jaxflow.control._job import Result
-from jaxflow.control._run import run
 from jaxflow.control._while_loop import while_loop
 from jaxflow.control.graph.builder import Graph
 from jaxflow.control.graph.lowered import Lowered
 from jaxflow.control.graph.nodes import Operation, Value
 from jaxflow.control.graph.tensorflow.importing import import_graph_def
+from jaxflow.control.training.job import Result
+from jaxflow.control.training.run import run
 
 __all__ = [
     "Graph",

@@ -17,11 +17,11 @@ from jaxflow.data._host import from_iterable, from_npy, from_source
 from jaxflow.data._multi_device import MultiDeviceIterator
 from jaxflow.data._resume import resume
 from jaxflow.data._tables import from_csv, from_parquet, from_table
-from jaxflow.data.core.iterator import Iterator
 from jaxflow.data.core.masked import Masked, masked_mean
-from jaxflow.data.indexed.reading import State
-from jaxflow.data.shards.state import ShardState
-from jaxflow.data.streams.reading import StreamState
+from jaxflow.data.devices.state import ShardState
+from jaxflow.data.read.indexed import State
+from jaxflow.data.read.iterator import Iterator
+from jaxflow.data.read.streams import StreamState
 
 __all__ = [
     "Dataset",

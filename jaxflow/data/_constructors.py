@@ -6,16 +6,14 @@ from typing import Any
 
 import jax
 
-from jaxflow.data._dataset import Dataset, assembled, operator_of
-from jaxflow.data._reading import Pipeline
-from jaxflow.data._recipe import source_stage, stage, vocabulary_of
-from jaxflow.data._verbs import as_stream
-from jaxflow.data.core.arguments import function, reals, whole_number
-from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.indexed import combine, sources
-from jaxflow.data.streams import combine as streams
-from jaxflow.data.streams import sources as stream_sources
-from jaxflow.data.streams.base import Stream
+from jaxflow.data._dataset import Dataset, assembled, reader_of
+from jaxflow.data.core.arguments import whole_number
+from jaxflow.data.core.spec import Element
+from jaxflow.data.handles.recipe import Built, source_stage, stage, vocabulary_of
+from jaxflow.data.ops import concatenate as concatenating
+from jaxflow.data.ops import mix as mixing
+from jaxflow.data.ops import sources, zip_datasets
+from jaxflow.data.ops import unfold as unfolding
 
 
 def from_arrays(tree: Element) -> Dataset:
@@ -59,7 +57,7 @@ def zip(*datasets: Dataset) -> Dataset:
     """
     if len(datasets) == 1 and isinstance(datasets[0], list | tuple):
         raise TypeError("zip: got one sequence. Pass the datasets themselves, as in zip(a, b).")
-    return _combined("zip", datasets, combine.zip_inputs, streams.zip_inputs)
+    return _combined("zip", datasets, zip_datasets.build)
 
 
 def concatenate(datasets: Iterable[Dataset]) -> Dataset:
@@ -68,7 +66,7 @@ def concatenate(datasets: Iterable[Dataset]) -> Dataset:
     >>> jf.data.concatenate([jf.data.range(2), jf.data.range(3)]).batch(5)[0].tolist()
     [0, 1, 0, 1, 2]
     """
-    return _combined("concatenate", datasets, combine.concatenate, streams.concatenate)
+    return _combined("concatenate", datasets, concatenating.build)
 
 
 def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
@@ -78,9 +76,7 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
     >>> jf.data.mix([zeros, ones], [0.75, 0.25]).batch(8)[0].tolist()
     [0, 1, 0, 0, 0, 1, 0, 0]
     """
-    shares = reals("mix", "weights", weights, "[0.7, 0.3]")
-    builders = (functools.partial(kind.mix, weights=shares) for kind in (combine, streams))
-    return _combined("mix", datasets, *builders, weights=tuple(shares))
+    return _combined("mix", datasets, functools.partial(mixing.build, weights=weights))
 
 
 def unfold(f: Callable[[Any], tuple[Any, Element]], init: Any) -> Dataset:
@@ -90,9 +86,8 @@ def unfold(f: Callable[[Any], tuple[Any, Element]], init: Any) -> Dataset:
     >>> [int(x) for x in fibonacci.take(7)]
     [0, 1, 1, 2, 3, 5, 8]
     """
-    f = function("unfold", "f", f)
-    stream = stream_sources.unfold(f, init)
-    return assembled(stream, (stage("unfold", f, carry=Spec.of(stream.first)),))
+    stream, last = unfolding.build(f, init)
+    return assembled(stream, (last,))
 
 
 def _source(verb: str, trees: list[Element]) -> Dataset:
@@ -103,24 +98,13 @@ def _source(verb: str, trees: list[Element]) -> Dataset:
     return assembled(source, (source_stage(verb, source),))
 
 
-def _combined(
-    verb: str,
-    datasets: Iterable[Dataset],
-    *builders: Callable[[list[Any]], Pipeline],
-    **settings: Any,
-) -> Dataset:
-    """`builders` are for indexed inputs, and for streams."""
+def _combined(verb: str, datasets: Iterable[Dataset], build: Callable[[Any], Built]) -> Dataset:
     inputs = listed(verb, "datasets", datasets)
-    shardings = {operator_of(verb, dataset).sharding for dataset in inputs} - {None}
+    shardings = {reader_of(verb, dataset).pipeline.sharding for dataset in inputs} - {None}
     if len(shardings) > 1:
         raise ValueError(f"{verb}: the inputs are distributed differently. Distribute the result.")
-    parts = [dataset._operator for dataset in inputs]
-    if any(isinstance(part, Stream) for part in parts):
-        operator = builders[1]([as_stream(part) for part in parts])
-    else:
-        operator = builders[0](parts)
-    earlier = (each for dataset in inputs for each in dataset._recipe)
-    recipe = (*earlier, stage(verb, inputs=len(inputs), **settings))
+    operator, last = build([dataset._pipeline for dataset in inputs])
+    recipe = (*(each for dataset in inputs for each in dataset._recipe), last)
     if verb != "zip":
         vocabulary_of(verb, recipe)
     return assembled(operator, recipe, shardings.pop() if shardings else None)

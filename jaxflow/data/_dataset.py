@@ -1,34 +1,50 @@
 """`Dataset`: chained verbs, as a thin front over a tree of operators."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, overload
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast, overload
 
 import jax
 import numpy as np
 
-from jaxflow.data import _collecting, _display, _habits, _handles, _reading, _verbs
-from jaxflow.data._reading import AnyState, Pipeline
-from jaxflow.data._recipe import Recipe, Stage, digest_of, random_map_stage, stage, vocabulary_of
-from jaxflow.data.core import wide
-from jaxflow.data.core.arguments import (
-    MAX_COUNT,
-    Key,
-    flag,
-    function,
-    integer_scalar,
-    key_words,
-    reals,
-    whole_number,
-)
-from jaxflow.data.core.iterator import Iterator
-from jaxflow.data.core.outline import require_decoded
+from jaxflow.data import _display, _habits
+from jaxflow.data.core.arguments import MAX_COUNT, Key, function, integer_scalar, whole_number
+from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.indexed import cache, distribute, order, select, split, windows
-from jaxflow.data.streams.base import Stream
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.stream import Pipeline, indexed_only
+from jaxflow.data.handles import encoding
+from jaxflow.data.handles.recipe import Built, Recipe, stage, vocabulary_of
+from jaxflow.data.ops import (
+    batch,
+    cache,
+    distribute,
+    enumerate_elements,
+    epoch,
+    filter_elements,
+    host_map,
+    map_elements,
+    pack,
+    random_map,
+    repeat,
+    scan,
+    select,
+    shard,
+    shuffle,
+    skip,
+    split,
+    take,
+    take_while,
+    unbatch,
+    windows,
+)
+from jaxflow.data.read import collecting
+from jaxflow.data.read.base import AnyState, Reader
+from jaxflow.data.read.host import reader_for
+from jaxflow.data.read.indexed import IndexedReader
+from jaxflow.data.read.iterator import Iterator, refuse_in_trace
 
 
 @pytree
@@ -44,25 +60,23 @@ class Dataset:
     ([0, 1], [[2, 3], [4, 5]])
     """
 
-    _operator: Pipeline
+    _pipeline: Pipeline
     _recipe: Recipe
     _sharding: jax.NamedSharding | None = static(default=None)
 
     @functools.cached_property
-    def _reader(self) -> Pipeline:
-        """The operator to read from. Verbs build on `_operator`, so distribute stays last."""
-        if self._sharding is None:
-            return self._operator
-        return _reading.distributed(self._operator, self._sharding)
+    def _reader(self) -> Reader:
+        """Verbs build on `_pipeline`, and the reader distributes that, so distribute stays last."""
+        return reader_for(self._pipeline, self._sharding)
 
-    def _then(self, operator: Pipeline, last: Stage) -> "Dataset":
-        return assembled(operator, (*self._recipe, last), self._sharding)
+    def _then(self, built: Built) -> "Dataset":
+        return assembled(built[0], (*self._recipe, built[1]), self._sharding)
 
     # Reading
 
     def init(self) -> AnyState:
         """The state before the first element."""
-        return _reading.start(self._reader)
+        return self._reader.start()
 
     def next(self, state: AnyState) -> tuple[Element, AnyState]:
         """The element at `state`, and the state after it. Pure, so it runs under any transform.
@@ -75,11 +89,11 @@ class Dataset:
         >>> int(element), int(ds.next(state)[0])
         (0, 1)
         """
-        return _reading.next_element(self._reader, state)
+        return self._reader.next(state)
 
     def done(self, state: AnyState) -> jax.Array:
         """A boolean scalar: whether nothing is left."""
-        return _reading.is_done(self._reader, state)
+        return self._reader.done(state)
 
     def iterate(self, state: AnyState | None = None) -> Iterator:
         """A Python iterator from `state`, or from the start; its `.state` is the position consumed.
@@ -89,20 +103,22 @@ class Dataset:
         >>> int(next(it)), [int(x) for x in ds.iterate(it.state)]
         (0, [1, 2, 3])
         """
-        return _reading.iterator(self, self._reader, self.init() if state is None else state)
+        refuse_in_trace()
+        reader, state = self._reader, self.init() if state is None else state
+        return Iterator(self, reader.ready, state, reader.position("iterate", state))
 
     def __iter__(self) -> Iterator:
         return self.iterate()
 
     def __len__(self) -> int:
-        if _verbs.indexed_only("len", self._operator).outline.endless:
+        remedy = "Count its elements with fold, or stop when done(state)."
+        if indexed_only("len", self._pipeline, remedy, TypeError).meta.endless:
             raise TypeError("An endless dataset has no len. Limit it with take(n) or repeat(n).")
-        return self._operator.size
+        return self._pipeline.size
 
     def __bool__(self) -> bool:
-        if isinstance(self._operator, Stream):
-            return not self.done(self.init())
-        return self._operator.size > 0
+        length = self._reader.length
+        return not self.done(self.init()) if length is None else length > 0
 
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray[Any, Any]) -> "Dataset": ...
@@ -125,7 +141,8 @@ class Dataset:
             if isinstance(index, list | range) or getattr(index, "shape", ()) != ():
                 return self.select(index)
             index = integer_scalar("ds[i]", "the index", index, minimum=-MAX_COUNT)
-        return _reading.element_at(_verbs.indexed_only("ds[i]", self._reader), index)
+        indexed_only("ds[i]", self._pipeline, "Iterate it, or use skip(i).take(1).", TypeError)
+        return cast(IndexedReader, self._reader).element_at(index)
 
     def _sliced(self, part: slice) -> "Dataset":
         start, stop, step = (
@@ -149,7 +166,7 @@ class Dataset:
         >>> jf.data.range(5).filter(lambda x: x > 2).to_arrays().tolist()
         [3, 4]
         """
-        return _collecting.to_arrays(self._operator, self._sharding)
+        return collecting.to_arrays(self._pipeline, self._sharding)
 
     @property
     def element_spec(self) -> Element:
@@ -158,8 +175,8 @@ class Dataset:
         >>> jf.data.from_arrays(np.zeros((8, 3), np.float32)).batch(4).element_spec.shape
         (4, 3)
         """
-        require_decoded("element_spec", self._operator.outline)
-        return self._operator.outline.spec.tree()
+        require_decoded("element_spec", self._pipeline.meta)
+        return self._pipeline.meta.spec.tree()
 
     @property
     def vocabulary(self) -> dict[str, tuple[Any, ...]]:
@@ -167,10 +184,10 @@ class Dataset:
         return vocabulary_of("vocabulary", self._recipe)
 
     def __repr__(self) -> str:
-        return _display.text(_display.caption(self._operator, self._sharding), self._recipe)
+        return _display.text(_display.caption(self._pipeline, self._sharding), self._recipe)
 
     def _repr_html_(self) -> str:
-        return _display.html(_display.caption(self._operator, self._sharding), self._recipe)
+        return _display.html(_display.caption(self._pipeline, self._sharding), self._recipe)
 
     if not TYPE_CHECKING:  # An editor should still flag a name that does not exist.
 
@@ -189,13 +206,17 @@ class Dataset:
         >>> [int(x) for x in ds.iterate(ds.from_string_handle(handle))]
         [1, 2, 3, 4]
         """
-        return _reading.to_handle(self._operator, self._recipe, state)
+        reader = self._reader
+        position, record = reader.position("to_string_handle", state), reader.save(state[-1])
+        return encoding.encode(
+            self._recipe, self._pipeline.meta, position, record, reader.stored_bytes()
+        )
 
     def from_string_handle(self, handle: str) -> AnyState:
         """The state in a handle. Raises `HandleError` if it is damaged, or another pipeline's."""
-        held = _reading.held_bytes(self._operator)
-        contents = _handles.decode_for(handle, self._recipe, self._operator.outline, held)
-        return _reading.from_handle(self._reader, contents)
+        held = self._reader.stored_bytes()
+        contents = encoding.decode_for(handle, self._recipe, self._pipeline.meta, held)
+        return self._reader.restore(contents)
 
     def named(self, name: str) -> "Dataset":
         """The same elements, under a name that handles record, to tell like pipelines apart.
@@ -206,7 +227,7 @@ class Dataset:
         """
         if not isinstance(name, str):
             raise TypeError(f"named: name is {name!r}. Pass a string.")
-        return self._then(self._operator, stage("named", name=name))
+        return self._then((self._pipeline, stage("named", name=name)))
 
     # Devices
 
@@ -220,7 +241,7 @@ class Dataset:
         >>> batch.shape, batch.addressable_shards[0].data.tolist()  # on 8 devices
         ((16,), [16, 17])
         """
-        return assembled(self._operator, self._recipe, distribute.checked_sharding(sharding))
+        return assembled(self._pipeline, self._recipe, distribute.checked_sharding(sharding))
 
     # Grouping
 
@@ -235,21 +256,7 @@ class Dataset:
         >>> [window.tolist() for window in jf.data.range(7).sliding_window(3, shift=2)]
         [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
         """
-        verb = "sliding_window"
-        shape = windows.Shape(
-            whole_number(verb, "size", size, minimum=1),
-            whole_number(verb, "shift", shift, minimum=1),
-            whole_number(verb, "stride", stride, minimum=1),
-            padded=not flag(verb, "drop_remainder", drop_remainder),
-        )
-        last = stage(
-            verb,
-            size=shape.size,
-            shift=shape.shift,
-            stride=shape.stride,
-            drop_remainder=not shape.padded,
-        )
-        return self._then(_verbs.windows(self._operator, verb, shape), last)
+        return self._then(windows.sliding(self._pipeline, size, shift, stride, drop_remainder))
 
     def forecast_windows(self, context: int, horizon: int, shift: int = 1) -> "Dataset":
         """`(past, future)` pairs: `context` elements, and the `horizon` that follow them.
@@ -260,12 +267,7 @@ class Dataset:
         >>> past.tolist(), future.tolist()
         ([0, 1, 2], [3, 4])
         """
-        verb = "forecast_windows"
-        context = whole_number(verb, "context", context, minimum=1)
-        size = context + whole_number(verb, "horizon", horizon, minimum=1)
-        shape = windows.Shape(size, whole_number(verb, "shift", shift, minimum=1), context=context)
-        last = stage(verb, context=context, horizon=size - context, shift=shape.shift)
-        return self._then(_verbs.windows(self._operator, verb, shape), last)
+        return self._then(windows.forecast(self._pipeline, context, horizon, shift))
 
     def batch(self, size: int, drop_remainder: bool | None = None) -> "Dataset":
         """Groups neighbours along a new leading axis.
@@ -276,11 +278,7 @@ class Dataset:
         >>> jf.data.range(6).batch(2)[1].tolist()
         [2, 3]
         """
-        size = whole_number("batch", "size", size, minimum=1)
-        if drop_remainder is not None:
-            drop_remainder = flag("batch", "drop_remainder", drop_remainder)
-        last = stage("batch", size=size, drop_remainder=drop_remainder)
-        return self._then(_verbs.batch(self._operator, size, drop_remainder), last)
+        return self._then(batch.build(self._pipeline, size, drop_remainder))
 
     # Order
 
@@ -293,13 +291,7 @@ class Dataset:
         >>> sorted(int(x) for x in jf.data.range(5).shuffle(0))
         [0, 1, 2, 3, 4]
         """
-        words = key_words("shuffle", key)
-        if buffer_size is None:
-            whole = _verbs.indexed_only("shuffle", self._operator)
-            return self._then(order.shuffle(whole, words), stage("shuffle", key=words))
-        size = whole_number("shuffle", "buffer_size", buffer_size, minimum=1)
-        last = stage("buffered_shuffle", called="shuffle", key=words, buffer_size=size)
-        return self._then(_verbs.buffered_shuffle(self._operator, words, size), last)
+        return self._then(shuffle.build(self._pipeline, key, buffer_size))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` epochs, or endlessly many. Batches run across the seams; windows do not.
@@ -307,9 +299,7 @@ class Dataset:
         >>> jf.data.range(3).repeat().batch(4)[1].tolist()
         [1, 2, 0, 1]
         """
-        if count is not None:
-            count = whole_number("repeat", "count (None for endless)", count)
-        return self._then(_verbs.repeat(self._operator, count), stage("repeat", count=count))
+        return self._then(repeat.build(self._pipeline, count))
 
     def epoch(self, n: int | jax.Array) -> "Dataset":
         """Pass `n` of `repeat()`, alone. `n` may be traced, and a new one never recompiles.
@@ -318,8 +308,7 @@ class Dataset:
         >>> int(ds.epoch(2)[7]) == int(ds.repeat()[207])
         True
         """
-        words = jax.device_put(wide.words_of(integer_scalar("epoch", "n", n)))
-        return self._then(_verbs.epoch(self._operator, words), stage("epoch", n=words))
+        return self._then(epoch.build(self._pipeline, n))
 
     # Computing
 
@@ -329,8 +318,7 @@ class Dataset:
         >>> float(jf.data.range(4).map(lambda x: x / 2)[3])
         1.5
         """
-        f = function("map", "f", f)
-        return self._then(_verbs.map_elements(self._operator, f), stage("map", f))
+        return self._then(map_elements.build(self._pipeline, f))
 
     def random_map(self, f: Callable[[Element, jax.Array], Element], key: Key) -> "Dataset":
         """Applies `f(element, key)`, with a key of its own for each element, epoch and shard.
@@ -341,23 +329,35 @@ class Dataset:
         >>> bool(noisy[3] == noisy.batch(2)[1][1]), bool(noisy[3] == noisy.epoch(1)[3])
         (True, False)
         """
-        f, words = function("random_map", "f", f), key_words("random_map", key)
-        last = random_map_stage(self._recipe, f, key, words)
-        return self._then(_verbs.random_map(self._operator, f, words), last)
+        return self._then(random_map.build(self._pipeline, self._recipe, f, key))
 
-    def host_map(self, f: Callable[[Any], Any], *, threads: int | None = None) -> "Dataset":
-        """Applies a Python function, such as a decoder, on a pool of threads and in order.
+    def host_map(
+        self,
+        f: Callable[..., Any],
+        *,
+        key: Key | None = None,
+        on_error: Literal["raise", "mask"] = "raise",
+        threads: int | None = None,
+        executor: Executor | None = None,
+    ) -> "Dataset":
+        """Applies a Python function, such as a decoder, once to each element and in order.
 
-        It gets the source's own objects, or else NumPy arrays, and runs once now for the shapes.
+        Args:
+            f: Gets the source's own objects, or NumPy arrays where a verb has computed on them.
+                It runs once now, for the shapes.
+            key: A key or a seed. `f(element, rng)` then gets a NumPy `Generator` of its own for
+                each element, epoch and shard.
+            on_error: "raise" stops at an element that fails. "mask" makes every element `Masked`,
+                false where `f` or the read raised, and logs its index.
+            threads: How many run `f` at once. By default, as many as prove quickest.
+            executor: Where to run `f`, such as a `ProcessPoolExecutor`.
 
         >>> [int(x) for x in jf.data.range(3).host_map(lambda n: len(str(10**n)))]
         [1, 2, 3]
         """
-        f = function("host_map", "f", f)
-        threads = min(32, (os.cpu_count() or 1) + 4) if threads is None else threads
-        threads = whole_number("host_map", "threads", threads, minimum=1)
-        operator = _verbs.host_map(self._operator, f, threads, _reading.first_element)
-        return self._then(operator, stage("host_map", f))
+        return self._then(
+            host_map.build(self._pipeline, self._recipe, f, key, on_error, threads, executor)
+        )
 
     def enumerate(self) -> "Dataset":
         """`(position, element)` pairs.
@@ -365,7 +365,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(9).skip(5).enumerate()[1]]
         [1, 6]
         """
-        return self._then(_verbs.enumerate_elements(self._operator), stage("enumerate"))
+        return self._then(enumerate_elements.build(self._pipeline))
 
     def cache(self) -> "Dataset":
         """Computes all elements now and keeps them on the device, so earlier maps run once.
@@ -373,7 +373,7 @@ class Dataset:
         >>> jf.data.range(4).map(jnp.square).cache().batch(4)[0].tolist()
         [0, 1, 4, 9]
         """
-        return self._then(cache.cache(_verbs.indexed_only("cache", self._operator)), stage("cache"))
+        return self._then(cache.build(self._pipeline, collecting.to_arrays))
 
     # Selecting
 
@@ -383,8 +383,7 @@ class Dataset:
         >>> len(jf.data.range(3).repeat().take(10))
         10
         """
-        n = whole_number("take", "n", n)
-        return self._then(_verbs.take(self._operator, n), stage("take", n=n))
+        return self._then(take.build(self._pipeline, n))
 
     def skip(self, n: int) -> "Dataset":
         """All but the first `n` elements. No skipped element is read.
@@ -394,8 +393,7 @@ class Dataset:
         >>> int(jf.data.range(10).repeat().skip(2**40)[0])
         6
         """
-        n = whole_number("skip", "n", n)
-        return self._then(_verbs.skip(self._operator, n), stage("skip", n=n))
+        return self._then(skip.build(self._pipeline, n))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Every `num_shards`-th element, from `index`. Shards may differ in length by one.
@@ -403,10 +401,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(8).shard(3, 1)]
         [1, 4, 7]
         """
-        num_shards = whole_number("shard", "num_shards", num_shards, minimum=1)
-        index = whole_number("shard", "index", index)
-        last = stage("shard", num_shards=num_shards, index=index)
-        return self._then(_verbs.shard(self._operator, num_shards, index), last)
+        return self._then(shard.build(self._pipeline, num_shards, index))
 
     def select(self, indices: Any) -> "Dataset":
         """The elements at those positions, in that order.
@@ -421,11 +416,7 @@ class Dataset:
         >>> ds.select([True, False, True, False]).to_arrays().tolist()
         [10, 12]
         """
-        whole = _verbs.indexed_only("select", self._operator)
-        positions = select.positions_of(whole.outline, indices)
-        digest = positions if isinstance(positions, jax.core.Tracer) else digest_of(positions)
-        last = stage("select", count=len(positions), indices=digest)
-        return self._then(select.select(whole, positions), last)
+        return self._then(select.build(self._pipeline, indices))
 
     def split(
         self, parts: Sequence[float], key: Key | None = None, context: int = 0
@@ -439,18 +430,7 @@ class Dataset:
         >>> [(past.tolist(), int(future[0])) for past, future in test.forecast_windows(3, 1)]
         [([5, 6, 7], 8), ([6, 7, 8], 9)]
         """
-        words = None if key is None else key_words("split", key)
-        context = whole_number("split", "context", context)
-        parts = reals("split", "parts", parts, "[0.8, 0.2]")
-        shares, whole = tuple(parts), _verbs.indexed_only("split", self._operator)
-        result = []
-        for number, part in enumerate(split.split(whole, parts, words, context)):
-            verb = _handles.SPLIT_ACROSS_GAPS if part.spans_gaps else "split"
-            last = stage(
-                verb, called="split", parts=shares, part=number, context=context, key=words
-            )
-            result.append(self._then(part.operator, last))
-        return tuple(result)
+        return tuple(map(self._then, split.build(self._pipeline, parts, key, context)))
 
     # Making a stream
 
@@ -460,9 +440,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(7).filter(lambda x: x % 3 == 0)]
         [0, 3, 6]
         """
-        predicate = function("filter", "predicate", predicate)
-        stream = _verbs.filter_elements(self._operator, predicate)
-        return self._then(stream, stage("filter", predicate))
+        return self._then(filter_elements.build(self._pipeline, predicate))
 
     def take_while(self, predicate: Callable[[Element], Any]) -> "Dataset":
         """A stream that ends before the first element for which the predicate is false.
@@ -470,9 +448,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(4).repeat().take_while(lambda x: x < 2)]
         [0, 1]
         """
-        predicate = function("take_while", "predicate", predicate)
-        stream = _verbs.take_while(self._operator, predicate)
-        return self._then(stream, stage("take_while", predicate))
+        return self._then(take_while.build(self._pipeline, predicate))
 
     def scan(self, f: Callable[[Any, Element], tuple[Any, Element]], init: Any) -> "Dataset":
         """A stream of `y` from `carry, y = f(carry, element)`. Each epoch starts from `init`.
@@ -480,9 +456,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(5).scan(lambda total, x: (total + x, total + x), 0)]
         [0, 1, 3, 6, 10]
         """
-        f = function("scan", "f", f)
-        stream = _verbs.scan(self._operator, f, init)
-        return self._then(stream, stage("scan", f, carry=Spec.of(stream.first)))
+        return self._then(scan.build(self._pipeline, f, init))
 
     def unbatch(self) -> "Dataset":
         """A stream of each element's rows along axis 0, without the padding of a `Masked`.
@@ -490,8 +464,7 @@ class Dataset:
         >>> [int(x) for x in jf.data.range(3).batch(2, drop_remainder=False).unbatch()]
         [0, 1, 2]
         """
-        stream = _verbs.unbatch(self._operator)
-        return self._then(stream, stage("unbatch", input=self._operator.outline.spec))
+        return self._then(unbatch.build(self._pipeline))
 
     def flat_map(self, f: Callable[[Element], Element]) -> "Dataset":
         """`map(f).unbatch()`. Return a `Masked` to give a number of rows that varies.
@@ -514,11 +487,7 @@ class Dataset:
         >>> [(row["tokens"].tolist(), row["segment_ids"].tolist()) for row in rows]
         [([0, 1, 2, 3], [1, 1, 1, 2]), ([4, 5, 0, 0], [1, 1, 0, 0])]
         """
-        length = whole_number("pack", "length", length, minimum=1)
-        whole = flag("pack", "whole_documents", whole_documents)
-        spec = self._operator.outline.spec
-        last = stage("pack", length=length, whole_documents=whole, input=spec)
-        return self._then(_verbs.pack(self._operator, length, whole), last)
+        return self._then(pack.build(self._pipeline, length, whole_documents))
 
 
 def assembled(
@@ -530,7 +499,7 @@ def assembled(
     return Dataset(operator, _display.annotated(recipe, operator), sharding)
 
 
-def operator_of(verb: str, dataset: object) -> Pipeline:
+def reader_of(verb: str, dataset: object) -> Reader:
     if not isinstance(dataset, Dataset):
         kind, remedy = type(dataset), "Make one from arrays with jaxflow.data.from_arrays."
         if kind.__module__.startswith("jaxflow."):

@@ -8,12 +8,11 @@ import jax
 
 from jaxflow._html import Rows, as_html, as_text, shortened
 from jaxflow._programs.tracing import name_of
-from jaxflow.data._reading import Pipeline
-from jaxflow.data._recipe import Recipe, Stage
 from jaxflow.data.core.arrays import is_concrete
-from jaxflow.data.core.outline import History, Outline
+from jaxflow.data.core.metadata import Lineage, Metadata
 from jaxflow.data.core.spec import Spec
-from jaxflow.data.streams.base import Stream
+from jaxflow.data.core.stream import Pipeline, Stream
+from jaxflow.data.handles.recipe import Recipe, Stage
 
 _HEADING = "stage", "length", "element", "bytes", "kind"
 _MAX_ROWS = 30
@@ -24,7 +23,7 @@ _SOURCES = {"source", "range", "iterable", "unfold"}
 
 def annotated(recipe: Recipe, pipeline: Pipeline) -> Recipe:
     """The recipe, with its last stage knowing what it made."""
-    made = pipeline.outline, isinstance(pipeline, Stream)
+    made = pipeline.meta, isinstance(pipeline, Stream)
     return (*recipe[:-1], dataclasses.replace(recipe[-1], made=made))
 
 
@@ -39,9 +38,9 @@ def summary(pipeline: Pipeline) -> str:
     placed = [x for x in arrays if isinstance(x, jax.Array) and is_concrete(x)]
     devices = {device for array in placed for device in array.sharding.device_set}
     where = str(*devices) if len(devices) == 1 else f"each of {len(devices)} devices"
-    length = _length(pipeline.outline, isinstance(pipeline, Stream))
+    length = _length(pipeline.meta, isinstance(pipeline, Stream))
     holding = f", holding {held} on {where}" * bool(devices)
-    return f"{length} x {_element(pipeline.outline, 400)}{holding}"
+    return f"{length} x {_element(pipeline.meta, 400)}{holding}"
 
 
 def text(caption: str, recipe: Recipe) -> str:
@@ -95,7 +94,7 @@ def _branches(recipe: Recipe) -> list[str]:
 
 
 def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
-    outline, is_stream = stage.made
+    meta, is_stream = stage.made
     verb = stage.called or stage.verb
     hidden = _NOT_SHOWN | {"length"} if stage.verb == "source" else _NOT_SHOWN
     settings = [
@@ -105,26 +104,26 @@ def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
     ]
     if stage.function is not None:
         settings.insert(0, name_of(stage.function.value))
-    size = f"{_amount(outline.spec.nbytes)} each"
+    size = f"{_amount(meta.spec.nbytes)} each"
     if stage.verb == "source":
-        size = f"{_amount(outline.spec.nbytes * outline.size)} in all"
+        size = f"{_amount(meta.spec.nbytes * meta.size)} in all"
     return (
         shortened(f"{branch}{verb}({', '.join(settings)})", 70),
-        _length(outline, is_stream),
-        _element(outline, width),
-        "" if History.UNDECODED in outline.history else size,
-        ("stream" if is_stream else "indexed") + ", host" * (History.ON_HOST in outline.history),
+        _length(meta, is_stream),
+        _element(meta, width),
+        "" if Lineage.UNDECODED in meta.lineage else size,
+        ("stream" if is_stream else "indexed") + ", host" * (Lineage.ON_HOST in meta.lineage),
     )
 
 
-def _length(outline: Outline, is_stream: bool) -> str:
-    return "endless" if outline.endless else "unknown" if is_stream else f"{outline.size:,}"
+def _length(meta: Metadata, is_stream: bool) -> str:
+    return "endless" if meta.endless else "unknown" if is_stream else f"{meta.size:,}"
 
 
-def _element(outline: Outline, width: int) -> str:
-    if History.UNDECODED in outline.history:
+def _element(meta: Metadata, width: int) -> str:
+    if Lineage.UNDECODED in meta.lineage:
         return "Python object"
-    whole, tree, leaves = str(outline.spec), outline.spec.tree(), outline.spec.leaves
+    whole, tree, leaves = str(meta.spec), meta.spec.tree(), meta.spec.leaves
     is_uniform = isinstance(tree, dict) and len(tree) == len(leaves) and len(set(leaves)) == 1
     if len(whole) > width and is_uniform:  # such as the columns of a table
         return shortened(f"{Spec.of(jax.tree.leaves(tree)[0])} in {list(tree)}", width)

@@ -8,13 +8,18 @@ import jax
 import numpy as np
 
 from jaxflow.data._dataset import Dataset, assembled
-from jaxflow.data._recipe import source_stage, stage
+from jaxflow.data.core.arguments import whole_number
 from jaxflow.data.core.arrays import is_numeric
 from jaxflow.data.core.identity import Identity
-from jaxflow.data.core.outline import History, Outline
+from jaxflow.data.core.metadata import Lineage, Metadata
+from jaxflow.data.core.records import Record, Step
 from jaxflow.data.core.spec import Spec, require_same
-from jaxflow.data.host import iterables, operators, readers
+from jaxflow.data.handles.recipe import source_stage, stage
+from jaxflow.data.host import arrow, elements, iterable, objects
+from jaxflow.data.host.files import MAX_FILES, File, Files
+from jaxflow.data.host.loading import HostSource
 from jaxflow.data.host.paths import files
+from jaxflow.errors import ReadError
 
 
 def from_npy(paths: Any) -> Dataset:
@@ -32,7 +37,12 @@ def from_npy(paths: Any) -> Dataset:
     """
     listed = paths if isinstance(paths, list | tuple) and paths else [paths]
     each = ([x] if isinstance(x, np.ndarray) else files("from_npy", x) for x in listed)
-    opened = [readers.File.of(source) for sources in each for source in sources]
+    if len(found := [source for sources in each for source in sources]) > MAX_FILES:
+        raise ValueError(
+            f"from_npy: got {len(found):,} files, and the limit is {MAX_FILES:,}. Join them into "
+            "fewer, or make each an element with from_source(paths).host_map(np.load)."
+        )
+    opened = list(map(File.of, found))
     for file in opened:
         if not file.rows.ndim or not is_numeric(file.rows.dtype):
             raise ValueError(
@@ -46,20 +56,26 @@ def from_npy(paths: Any) -> Dataset:
     ]
     require_same("from_npy", "file", specs)
     size = sum(len(file.rows) for file in opened)
-    outline = Outline(size, specs[0], history=History.ON_HOST)
-    return _source("from_npy", outline, readers.Files(opened))
+    meta = Metadata(size, specs[0], lineage=Lineage.ON_HOST)
+    return _source("from_npy", meta, Files(opened))
 
 
-def from_source(source: Any) -> Dataset:
+def from_source(source: Any, *, threads: int = 1) -> Dataset:
     """Anything with `__len__` and `__getitem__`, such as a Hugging Face or PyTorch dataset.
 
     Its first element is read now, for the shapes. If elements are not numbers of one shape, call
-    `host_map` next, or after verbs that only select and reorder.
+    `host_map` before any verb that computes on them.
+
+    Args:
+        source: What to read.
+        threads: How many may read it at once. Use more for a source that waits on storage, if it
+            is safe to share.
 
     >>> ds = jf.data.from_source(["a", "bb", "ccc"]).skip(1).host_map(len)
     >>> [int(x) for x in ds]
     [2, 3]
     """
+    threads = whole_number("from_source", "threads", threads, minimum=1)
     if isinstance(source, np.ndarray) and is_numeric(source.dtype):
         return from_npy(source)
     has_access = hasattr(source, "__len__") and hasattr(source, "__getitem__")
@@ -72,10 +88,12 @@ def from_source(source: Any) -> Dataset:
             f"from_source: got {type(source).__name__}. Pass something indexed by row number; for "
             "a dict of splits, one split. See also from_iterable, from_table and from_npy."
         )
-    operators.require_an_element("from_source", len(source))
-    reader = readers.Objects(source)
-    spec, history = operators.described(reader.items([0])[0])
-    return _source("from_source", Outline(len(source), spec, history=history), reader, source)
+    elements.require_an_element("from_source", len(source))
+    step = arrow.step_for(source, threads) or objects.step_for(source, threads)
+    if type(first := step.apply([Record(step, 0, 0)])[0]) is ReadError:
+        raise first
+    spec, lineage = elements.described(first)
+    return _source("from_source", Metadata(len(source), spec, lineage=lineage), step, source)
 
 
 def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) -> Dataset:
@@ -103,10 +121,10 @@ def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) ->
                 "iterable of rows; for a dict of splits, one split. See also from_table."
             )
         make = functools.partial(iter, make)
-    stream = iterables.from_iterable(make)
-    return assembled(stream, (stage("iterable", called="from_iterable", spec=stream.outline.spec),))
+    stream = iterable.from_iterable(make)
+    return assembled(stream, (stage("iterable", called="from_iterable", spec=stream.meta.spec),))
 
 
-def _source(verb: str, outline: Outline, reader: readers.Reader, *given: Any) -> Dataset:
-    source = operators.HostRows(outline, reader, identity=Identity(*given))
+def _source(verb: str, meta: Metadata, step: Step, *given: Any) -> Dataset:
+    source = HostSource(meta, step, identity=Identity(*given))
     return assembled(source, (source_stage(verb, source),))

@@ -7,22 +7,19 @@ import jax
 import numpy as np
 
 from jaxflow._tracing import is_tracing
-from jaxflow.data import _display, _handles
+from jaxflow.data import _display
 from jaxflow.data._constructors import listed
-from jaxflow.data._dataset import Dataset, operator_of
-from jaxflow.data._reading import held_bytes
-from jaxflow.data._recipe import Recipe, stage
+from jaxflow.data._dataset import Dataset, reader_of
+from jaxflow.data.core import ends
 from jaxflow.data.core.arguments import MAX_COUNT, whole_number
-from jaxflow.data.core.iterator import Iterator
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.spec import Element, spec_mismatch
-from jaxflow.data.shards.dealer import Dealer, by_shard, local_shards, require_type
-from jaxflow.data.shards.indexed import IndexedDealer
-from jaxflow.data.shards.iterator import ShardIterator
-from jaxflow.data.shards.state import Positions, ShardState
-from jaxflow.data.shards.streams import StreamDealer
-from jaxflow.data.streams import stored
-from jaxflow.data.streams.base import Stream
+from jaxflow.data.devices.sharder import Sharder, by_shard, local_shards, require_type
+from jaxflow.data.devices.state import Positions, ShardState
+from jaxflow.data.handles import encoding
+from jaxflow.data.handles.recipe import Recipe, stage
+from jaxflow.data.read.host import reader_for
+from jaxflow.data.read.iterator import Iterator, refuse_in_trace
 from jaxflow.errors import HandleError, StaleIncarnationError
 
 
@@ -40,7 +37,7 @@ class MultiDeviceIterator:
 
     def __init__(self, ds: Dataset, devices: Iterable[Any] | None = None) -> None:
         verb = "MultiDeviceIterator"
-        operator_of(verb, ds)
+        reader_of(verb, ds)
         chosen = tuple(jax.devices() if devices is None else listed(verb, "devices", devices))
         if not all(isinstance(device, jax.Device) for device in chosen):
             raise TypeError(f"{verb}: devices is {devices!r:.100}. Pass some of jax.devices().")
@@ -49,15 +46,14 @@ class MultiDeviceIterator:
                 f"{verb}: devices is {list(chosen)}. Name each device once, and at least "
                 "one of this process."
             )
-        kind: Any = StreamDealer if isinstance(ds._operator, Stream) else IndexedDealer
-        self._dealer: Dealer[Any] = kind(replicate(ds._operator, by_shard(chosen)), chosen)
+        self._sharder = Sharder(reader_for(replicate(ds._pipeline, by_shard(chosen))), chosen)
         recipe = (*ds._recipe, stage("shards", count=len(chosen)))
         self._recipe: Recipe = replicate(recipe, by_shard(chosen))
 
     @property
     def devices(self) -> tuple[Any, ...]:
         """The device of each shard, over all processes."""
-        return self._dealer.devices
+        return self._sharder.devices
 
     def __repr__(self) -> str:
         return _display.text(self._caption(), self._recipe[:-1])
@@ -66,16 +62,16 @@ class MultiDeviceIterator:
         return _display.html(self._caption(), self._recipe[:-1])
 
     def _caption(self) -> str:
-        whole = _display.summary(self._dealer.pipeline)
+        whole = _display.summary(self._sharder.reader.pipeline)
         return f"MultiDeviceIterator: {len(self.devices)} shards of {whole}"
 
     def tree_flatten(self) -> tuple[Any, None]:
-        return (self._dealer, self._recipe), None
+        return (self._sharder, self._recipe), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "MultiDeviceIterator":
         iterator = object.__new__(cls)
-        iterator._dealer, iterator._recipe = children
+        iterator._sharder, iterator._recipe = children
         return iterator
 
     def init(self) -> ShardState:
@@ -95,22 +91,25 @@ class MultiDeviceIterator:
         the state and gives its slice of the result. Once `done`, it behaves like `Dataset.next`.
         """
         if is_tracing():
-            self._dealer.require_state("next", state)
-            return self._dealer.step_in_trace(state)
-        if (dealt := self._dealer.round("next", state)) is None:
-            raise self._dealer.past_the_end(state)
+            self._sharder.require_state("next", state)
+            return self._sharder.step_in_trace(state)
+        if (dealt := self._sharder.round("next", state)) is None:
+            raise ends.past_the_end("next", self._sharder.reach(state))
         return dealt
 
     def done(self, state: ShardState) -> jax.Array:
         """A boolean scalar: whether every shard has ended. All devices and processes agree."""
         if is_tracing():
-            self._dealer.require_state("done", state)
-            return self._dealer.finished(state).all()
-        return jax.device_put(np.bool_(self._dealer.has_ended(state)))
+            self._sharder.require_state("done", state)
+            return self._sharder.finished(state).all()
+        return jax.device_put(np.bool_(self._sharder.has_ended(state)))
 
     def iterate(self, state: ShardState | None = None) -> Iterator:
         """A Python iterator over the results of `next`; its `.state` is the position consumed."""
-        return ShardIterator(self, self._dealer, self.init() if state is None else state)
+        refuse_in_trace()
+        sharder, state = self._sharder, self.init() if state is None else state
+        position = sharder.positions("iterate", state).lowest // len(self.devices)
+        return Iterator(self, sharder.rounds, state, position)
 
     def __iter__(self) -> Iterator:
         return self.iterate()
@@ -133,10 +132,10 @@ class MultiDeviceIterator:
         >>> int(first), int(it.get_next_from_shard(state, 1, state.incarnation_id)[0])
         (1, 3)
         """
-        verb, dealer, count = "get_next_from_shard", self._dealer, len(self.devices)
+        verb, sharder, count = "get_next_from_shard", self._sharder, len(self.devices)
         if is_tracing():
             raise TypeError(f"{verb} is called from Python. In pmap or shard_map, use next.")
-        before, local = dealer.positions(verb, state), dealer.local
+        before, local = sharder.positions(verb, state), sharder.local
         given = whole_number(verb, "incarnation_id", incarnation_id, minimum=-MAX_COUNT)
         if given != before.incarnation:
             raise StaleIncarnationError(
@@ -149,32 +148,31 @@ class MultiDeviceIterator:
                 f"{verb}: shard_num is {shard}, and there are {count} shards. "
                 f"Pass one that this process holds: {list(local)}."
             )
-        spec = dealer.pipeline.outline.spec
+        spec = sharder.reader.pipeline.meta.spec
         if element_spec is not None and (problem := spec_mismatch(verb, element_spec, spec)):
             raise ValueError(problem)
         index = before.indices[local.index(shard)]
-        element, streams = dealer.element_at(state, index)
+        element, streams = sharder.element_at(state, index)
         indices = tuple(each + count if each == index else each for each in before.indices)
         # With shards in other processes, only `next` may move the end that all must agree on.
         lowest = min(indices) if len(local) == count else before.lowest
-        return element, dealer.state_at(Positions(indices, lowest, before.incarnation), streams)
+        return element, sharder.state_at(Positions(indices, lowest, before.incarnation), streams)
 
     def to_string_handle(self, state: ShardState) -> str:
         """The positions of this process's shards, and the incarnation id, as a string."""
-        pipeline, local = self._dealer.pipeline, self._dealer.local
-        positions = self._dealer.positions("to_string_handle", state)
+        reader, local = self._sharder.reader, self._sharder.local
+        positions = self._sharder.positions("to_string_handle", state)
         rounds = [index // len(self.devices) for index in positions.indices]
         record = {"incarnation": positions.incarnation, "shards": local, "rounds": rounds}
-        if state.streams is not None:
-            record["held"] = stored.encode(state.streams)
-        position, held = min(positions.lowest, pipeline.size), held_bytes(pipeline) * len(local)
-        return _handles.encode(self._recipe, pipeline.outline, position, record, held=held)
+        record |= reader.save(state.streams)
+        meta, held = reader.pipeline.meta, reader.stored_bytes() * len(local)
+        return encoding.encode(self._recipe, meta, min(positions.lowest, meta.size), record, held)
 
     def from_string_handle(self, handle: str) -> ShardState:
         """The state in a handle, which must be of this pipeline, shard count and process."""
-        pipeline, local, count = self._dealer.pipeline, self._dealer.local, len(self.devices)
-        held = held_bytes(pipeline) * len(local)
-        contents = _handles.decode_for(handle, self._recipe, pipeline.outline, held)
+        reader, local, count = self._sharder.reader, self._sharder.local, len(self.devices)
+        pipeline, held = reader.pipeline, reader.stored_bytes() * len(local)
+        contents = encoding.decode_for(handle, self._recipe, pipeline.meta, held)
         record = contents.record
         if record.get("shards") != list(local):
             raise HandleError(
@@ -190,10 +188,9 @@ class MultiDeviceIterator:
         ):
             raise HandleError(f"The handle's shard positions are impossible: {record!s:.200}.")
         indices = tuple(n * count + shard for n, shard in zip(numbers[1:], local, strict=True))
-        spec = self._dealer.stream_spec()
-        streams = None if spec is None else stored.decode(record.get("held"), spec.tree(len(local)))
-        return self._dealer.state_at(Positions(indices, contents.position, numbers[0]), streams)
+        streams = reader.restore_shards(record, [n * count for n in numbers[1:]])
+        return self._sharder.state_at(Positions(indices, contents.position, numbers[0]), streams)
 
     def _first(self, incarnation: int) -> ShardState:
-        dealer = self._dealer
-        return dealer.state_at(Positions(dealer.local, 0, incarnation), dealer.first_streams())
+        sharder = self._sharder
+        return sharder.state_at(Positions(sharder.local, 0, incarnation), sharder.first_streams())

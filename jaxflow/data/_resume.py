@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from jaxflow.data import _handles, _reading
 from jaxflow.data._constructors import listed
-from jaxflow.data._dataset import Dataset, operator_of
-from jaxflow.data.core.iterator import Iterator
+from jaxflow.data._dataset import Dataset, reader_of
 from jaxflow.data.core.spec import Element, spec_mismatch
+from jaxflow.data.handles import encoding
+from jaxflow.data.read.iterator import Iterator
 from jaxflow.errors import HandleError
 
 
@@ -23,12 +23,12 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
     [4, 5]
     """
     candidates = listed("resume", "datasets", datasets)
-    pipelines = [operator_of("resume", dataset) for dataset in candidates]
-    outlines = [pipeline.outline for pipeline in pipelines]
-    contents = _handles.decode(handle, max(map(_reading.held_bytes, pipelines)))
+    readers = [reader_of("resume", dataset) for dataset in candidates]
+    metas = [reader.pipeline.meta for reader in readers]
+    contents = encoding.decode(handle, max(reader.stored_bytes() for reader in readers))
     problems = [
-        _handles.mismatch(contents, dataset._recipe, outline)
-        for dataset, outline in zip(candidates, outlines, strict=True)
+        encoding.mismatch(contents, dataset._recipe, meta)
+        for dataset, meta in zip(candidates, metas, strict=True)
     ]
     fitting = [number for number, problem in enumerate(problems) if problem is None]
     if not fitting:
@@ -40,7 +40,7 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
             'cannot see data values. Tell them apart with named, as in ds.named("val"), and make '
             "the handle from the named dataset."
         )
-    chosen, spec = candidates[fitting[0]], outlines[fitting[0]].spec
+    chosen, spec = candidates[fitting[0]], metas[fitting[0]].spec
     if element_spec is not None and (problem := spec_mismatch("resume", element_spec, spec)):
         raise HandleError(problem)
-    return chosen.iterate(_reading.from_handle(pipelines[fitting[0]], contents))
+    return chosen.iterate(readers[fitting[0]].restore(contents))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from jaxflow.data._dataset import Dataset, assembled
-from jaxflow.data._recipe import source_stage
-from jaxflow.data.core.outline import History
+from jaxflow.data.core.metadata import Lineage
+from jaxflow.data.core.segments import Segments
+from jaxflow.data.handles.recipe import source_stage
 from jaxflow.data.host.paths import Paths, common_folder, files
 from jaxflow.data.host.tables import frames, layout, parquet, series, sql
 from jaxflow.data.host.tables.options import Options
-from jaxflow.data.indexed import sources
-from jaxflow.data.indexed.segments import Segments
+from jaxflow.data.ops import sources
 
 Names = str | Sequence[str]
 Categorical = Names | Mapping[str, Sequence[Any]]
@@ -191,8 +191,8 @@ def _dataset(verb: str, options: Options, tables: Callable[[Any], list[sql.Table
             raise ValueError(f"{verb}: {error}") from None
     rows = result.arrangement
     segments = Segments.of(rows.lengths, series=rows.series)
-    history = History.TIMES_REPEAT if rows.times_repeat else History.NONE
-    source = sources.arrays(verb, [result.columns], segments, history)
+    lineage = Lineage.TIMES_REPEAT if rows.times_repeat else Lineage.NONE
+    source = sources.arrays(verb, [result.columns], segments, lineage)
     stage = source_stage(
         verb, source, result.vocabulary, left_out=result.left_out, calendar_gaps=rows.calendar_gaps
     )

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxflow._loop.body import Arguments, Some, is_inexact, pick, put
+from jaxflow._loop.body import Arguments, LeavesByIndex, is_inexact, pick, put
 from jaxflow._tracing import with_constants_as_arguments
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def _lower(*operands: Any, jaxpr: ClosedJaxpr) -> Any:
 
 
 def _restricted(jaxpr: ClosedJaxpr, operands: Arguments, outputs: Sequence[int]) -> Any:
-    """Some results of the jaxpr, as a function of some of its operands."""
+    """LeavesByIndex results of the jaxpr, as a function of some of its operands."""
     return lambda some: pick(jaxpr_as_fun(jaxpr)(*put(operands, some)), outputs)
 
 
@@ -54,7 +54,7 @@ def _jvp(primals: Arguments, tangents: Sequence[Any], *, jaxpr: ClosedJaxpr) -> 
     given = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero) and is_inexact(x)}
     outputs = [index for index, x in enumerate(jaxpr.out_avals) if is_inexact(x)]
 
-    def push(primals: Arguments, given: Some) -> Some:
+    def push(primals: Arguments, given: LeavesByIndex) -> LeavesByIndex:
         # Unlike jvp, linearize leaves a custom_vjp for the transpose.
         return jax.linearize(_restricted(jaxpr, primals, outputs), pick(primals, given))[1](given)
 
@@ -68,7 +68,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: ClosedJaxpr) ->
     seeds = {index: x for index, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
     linear = {index: x.aval for index, x in enumerate(operands) if ad.is_undefined_primal(x)}
 
-    def pull(known: Some, seeds: Some) -> Some:
+    def pull(known: LeavesByIndex, seeds: LeavesByIndex) -> LeavesByIndex:
         zeros = {index: ad.zeros_like_aval(aval) for index, aval in linear.items()}
         function = _restricted(jaxpr, put(operands, known), list(seeds))
         return jax.linear_transpose(function, zeros)(seeds)[0]

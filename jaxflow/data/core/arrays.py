@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.data.core.rounding import require_distinct
-from jaxflow.data.core.spec import Element, Spec, require_same
+from jaxflow.data.core.spec import Array, Element, Spec, require_same
 
-AnyArray = jax.Array | np.ndarray[Any, Any]
+AnyArray = jax.Array | Array
 
 MAX_ROWS = 2**31 - 1  # XLA indexes an axis with int32.
 _ALIGNMENT = 64  # The CPU backend adopts a buffer aligned like this instead of copying it again.

@@ -6,5 +6,5 @@ MAX_BLOCK = 32
 """Python iteration unrolls a block, so that no element is copied out of a stack."""
 
 
-def affordable(budget: int, each: int, at_most: int) -> int:
+def block_length(budget: int, each: int, at_most: int) -> int:
     return max(min(budget // max(each, 1), at_most), 1)

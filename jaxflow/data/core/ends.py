@@ -1,6 +1,6 @@
 """The errors for reading past the end."""
 
-from jaxflow.data.core.outline import ENDLESS_REMEDY
+from jaxflow.data.core.metadata import ENDLESS_REMEDY
 from jaxflow.errors import OutOfRangeError
 
 

@@ -17,7 +17,7 @@ from jaxflow._programs import tracing
 from jaxflow._programs.fingerprint import Fingerprint
 from jaxflow._tracing import AnyFunction, varying_axes
 from jaxflow.data.core.arrays import narrowed
-from jaxflow.data.core.outline import Mark, Node
+from jaxflow.data.core.metadata import Mark, Node
 from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.spec import Element, Spec
 
@@ -115,7 +115,7 @@ def _call(verb: str, function: AnyFunction, *arguments: Element) -> Element:
         return narrowed(f"{verb}: the function's result{jax.tree_util.keystr(path)}", leaf)
 
     result = function(*arguments)
-    if isinstance(getattr(result, "_operator", None), Node):
+    if isinstance(getattr(result, "_pipeline", None), Node):
         raise TypeError(
             "The function returned a Dataset. Return arrays: flat_map yields their rows along "
             "axis 0, less those that a Masked marks as padding."

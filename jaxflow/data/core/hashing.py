@@ -4,7 +4,9 @@ Every constant and step here decides the order of users' data, and so is part of
 """
 
 import enum
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,7 @@ class Purpose(enum.IntEnum):
     RANDOM_MAP = 3
     BUFFER = 4
     DRAIN = 5
+    HOST_MAP = 6
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -37,9 +40,10 @@ def _scramble(x: jax.Array) -> jax.Array:
 
 def secret(key: jax.Array, purpose: Purpose, epoch: jax.Array) -> jax.Array:
     """64 bits per epoch. The key is scrambled first, so seed + 1 is unrelated to epoch + 1."""
-    state = jnp.asarray(u64(purpose * GOLDEN % 2**64))
-    for words in jnp.unstack(key.reshape(-1, 2)):
-        state = _scramble(state ^ wide.unpack(words))
+    xp = wide.namespace(epoch)
+    state = xp.asarray(u64(purpose * GOLDEN % 2**64))
+    for words in xp.asarray(key).reshape(-1, 2):
+        state = _scramble(state ^ wide.unpack(words, xp))
     return _scramble(state + epoch * u64(GOLDEN))
 
 
@@ -60,11 +64,12 @@ def draws(
     first: jax.Array,
     count: int,
     shard: tuple[int, int] = (1, 0),
-) -> jax.Array:
+    xp: Any = jnp,
+) -> Any:
     """`element_key` for `count` indices in a row. The epoch and the first index are words."""
     with wide.arithmetic():
-        index = wide.unpack(first) + jnp.arange(count, dtype=jnp.uint64)
-        return element_key(secret(key, purpose, wide.unpack(epoch)), unsharded(index, shard))
+        index = unsharded(wide.unpack(first, xp) + xp.arange(count, dtype=u64), shard)
+        return element_key(secret(key, purpose, wide.unpack(epoch, xp)), index)
 
 
 def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
@@ -80,6 +85,7 @@ def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
     width = (math.isqrt(size - 1) + 2) // 2 * 2
     height = -(-size // width)
     last_width = size - (height - 1) * width
+    xp = wide.namespace(index)
     high, low = (secret >> u64(32)).astype(u32), secret.astype(u32)
 
     def rotate(cell: jax.Array, line: jax.Array, length: jax.Array, salt: jax.Array) -> jax.Array:
@@ -87,20 +93,23 @@ def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
         x = ((x ^ (x >> u32(16))) + (high ^ salt)) * u32(0x735A2D97)
         x = (x ^ (x >> u32(15))) * u32(0x846CA68B)
         turn = (x.astype(u64) * length.astype(u64) >> u64(32)).astype(u32)
-        return jnp.where(cell >= turn, cell - turn, cell + (length - turn))
+        return xp.where(cell >= turn, cell - turn, cell + (length - turn))
 
-    def two_rounds(cell: Cell, salts: jax.Array) -> tuple[Cell, None]:
+    def two_rounds(cell: Cell, salts: Any) -> tuple[Cell, None]:
         row, column = cell
-        row_length = jnp.where(row == u32(height - 1), u32(last_width), u32(width))
+        row_length = xp.where(row == u32(height - 1), u32(last_width), u32(width))
         column = rotate(column, row, row_length, salts[0])
-        column_length = jnp.where(column < u32(last_width), u32(height), u32(height - 1))
+        column_length = xp.where(column < u32(last_width), u32(height), u32(height - 1))
         return (rotate(row, column, column_length, salts[1]), column), None
 
     row, column = (part.astype(u32) for part in wide.divide(index, width, below=size))
     salts = (np.arange(1, _rounds(size) + 1) * (GOLDEN >> 32)).astype(u32).reshape(-1, 2)
     blank = low * u32(0)  # Under shard_map, a carry must vary over devices from the start.
-    # A real loop: unrolled, XLA copies all the rounds into every read that uses their result.
-    (row, column), _ = jax.lax.scan(two_rounds, (row + blank, column + blank), jnp.asarray(salts))
+    cell = row + blank, column + blank
+    if xp is np:
+        row, column = functools.reduce(lambda cell, pair: two_rounds(cell, pair)[0], salts, cell)
+    else:  # A real loop: unrolled, XLA copies all the rounds into every read of their result.
+        (row, column), _ = jax.lax.scan(two_rounds, cell, jnp.asarray(salts))
     return row.astype(u64) * u64(width) + column.astype(u64)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxflow.data.core.outline import History, Mark, Outline
+from jaxflow.data.core.metadata import Lineage, Mark, Metadata
 
 _FIXED_PARTS = (
     "For parts that never change, use split(parts, key=key) or select(indices), and then shuffle "
@@ -18,13 +18,13 @@ _FIXED_PARTS = (
 )
 
 
-def picking(upstream: Outline, leaves_some_out: bool = True) -> History:
+def picking(upstream: Metadata, leaves_some_out: bool = True) -> Lineage:
     """What a verb that picks elements by position adds to the history."""
-    picks = leaves_some_out and History.RESHUFFLES in upstream.history
-    return History.PICKS_FROM_SHUFFLE if picks else History.NONE
+    picks = leaves_some_out and Lineage.RESHUFFLES in upstream.lineage
+    return Lineage.PICKS_FROM_SHUFFLE if picks else Lineage.NONE
 
 
-def picking_by(verb: str, upstream: Outline, mark: Mark) -> History:
+def picking_by(verb: str, upstream: Metadata, mark: Mark) -> Lineage:
     """Likewise, for a verb that keeps or drops each element by a value with that mark."""
     if mark is Mark.POSITION_IN_EPOCH:
         raise ValueError(
@@ -35,8 +35,8 @@ def picking_by(verb: str, upstream: Outline, mark: Mark) -> History:
     return picking(upstream, mark is Mark.POSITION)
 
 
-def require_fixed_members(verb: str, upstream: Outline) -> None:
-    if History.PICKS_FROM_SHUFFLE in upstream.history:
+def require_fixed_members(verb: str, upstream: Metadata) -> None:
+    if Lineage.PICKS_FROM_SHUFFLE in upstream.lineage:
         raise ValueError(
             f"{verb}: take or skip after shuffle would pick other rows in every epoch, and so "
             "would shard, select, windows that pass over rows, or a filter on the position. "
@@ -48,9 +48,9 @@ def require_fixed_members(verb: str, upstream: Outline) -> None:
 _CALLS = {"repeat": "repeat()", "epoch": "epoch(n)"}
 
 
-def require_skippable(upstream: Outline, count: int) -> None:
+def require_skippable(upstream: Metadata, count: int) -> None:
     is_cut = 0 < count < upstream.size and not upstream.endless
-    if is_cut and History.OVERLAPS_IN_ONE_PASS in upstream.history:
+    if is_cut and Lineage.OVERLAPS_IN_ONE_PASS in upstream.lineage:
         raise ValueError(
             f"skip: these windows overlap, so those after the first {count:,} share rows and "
             "targets with those before, and are not held out from them. Split the rows first, as "
@@ -60,15 +60,15 @@ def require_skippable(upstream: Outline, count: int) -> None:
         )
 
 
-def require_windowable(verb: str, upstream: Outline, is_forecast: bool) -> None:
-    if is_forecast and History.REORDERED in upstream.history:
+def require_windowable(verb: str, upstream: Metadata, is_forecast: bool) -> None:
+    if is_forecast and Lineage.REORDERED in upstream.lineage:
         raise ValueError(
             f"{verb}: after shuffle, a split with a key or a select out of order, the rows before "
             "a target are not its past. Make the windows first and then shuffle them, as in "
             f"ds.{verb}(context, horizon).shuffle(key). To hold rows out, split in time, with "
             "split([0.8, 0.2], context=look_back)."
         )
-    if History.TIMES_REPEAT in upstream.history:
+    if Lineage.TIMES_REPEAT in upstream.lineage:
         raise ValueError(
             f"{verb}: most times in this table occur more than once, so it seems to hold several "
             "series, which a window would mix. Read it with group= naming the columns that tell "
@@ -76,18 +76,18 @@ def require_windowable(verb: str, upstream: Outline, is_forecast: bool) -> None:
         )
 
 
-def marks_of(outline: Outline) -> Any:
+def marks_of(meta: Metadata) -> Any:
     """An element's structure, with a `Mark` for each array."""
-    return jax.tree.unflatten(outline.spec.structure, outline.leaf_marks)
+    return jax.tree.unflatten(meta.spec.structure, meta.leaf_marks)
 
 
-def zipped_marks(inputs: Sequence[Outline]) -> tuple[Any, ...]:
+def zipped_marks(inputs: Sequence[Metadata]) -> tuple[Any, ...]:
     """Beside a shuffle, whatever is not itself shuffled anew stands for a position in it."""
-    if not any(History.RESHUFFLES in each.history for each in inputs):
+    if not any(Lineage.RESHUFFLES in each.lineage for each in inputs):
         return tuple(map(marks_of, inputs))
     return tuple(
         marks_of(each)
-        if History.SHUFFLED | History.VARIES in each.history
+        if Lineage.SHUFFLED | Lineage.VARIES in each.lineage
         else jax.tree.map(lambda mark: max(mark, Mark.POSITION), marks_of(each))
         for each in inputs
     )

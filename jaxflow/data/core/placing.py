@@ -1,8 +1,10 @@
 """Puts sources and states on many devices, with no communication between processes."""
 
+import contextlib
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 
@@ -50,3 +52,33 @@ def placed_for(pipeline: Any, state: Any) -> Any:
 
 def part_on(device: Any, array: jax.Array) -> jax.Array:
     return next(shard.data for shard in array.addressable_shards if shard.device == device)
+
+
+def on_one_device(tree: Any) -> Any:
+    """Of each replicated array, this process's first copy."""
+
+    def first(leaf: Any) -> Any:
+        is_spread = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)
+        return leaf.addressable_data(0) if is_spread and leaf.is_fully_replicated else leaf
+
+    return jax.tree.map(first, tree)
+
+
+def dealt_out(block: Any, sharding: NamedSharding | None) -> Any:
+    """A block that one device holds, with each element split as `sharding` says."""
+    if sharding is None:
+        return jax.device_put(block)
+
+    def place(array: Any) -> jax.Array:
+        target = sharding.update(spec=jax.P(None, *sharding.spec[: array.ndim - 1]))
+        if target.is_fully_addressable:
+            return jax.device_put(array, target)
+        return jax.make_array_from_callback(array.shape, target, np.asarray(array).__getitem__)
+
+    return jax.tree.map(place, block)
+
+
+def no_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Sets aside any mesh that the user has set: shards have devices of their own."""
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()

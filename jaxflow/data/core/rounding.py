@@ -7,11 +7,10 @@ often than chance explains.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from jaxflow.data.core.spec import Array
 
 LARGE = 2.0**20  # Below this, float32 is within 1/32 of every value.
 # Chance is that of values spread over this many float32s, which is about a fifth of their size.

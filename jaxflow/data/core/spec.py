@@ -6,9 +6,11 @@ import numbers
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 Element = Any
 """Any pytree of arrays."""
+Array = np.ndarray[Any, Any]
 
 
 class Spec(NamedTuple):

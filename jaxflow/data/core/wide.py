@@ -2,9 +2,11 @@
 
 Index arithmetic runs on uint64 inside `arithmetic()`. Whatever leaves that context, as a state,
 a leaf or a plan, is made of 32-bit words, because JAX would silently narrow it otherwise.
+The same arithmetic runs in JAX for data on the device, and in NumPy to plan reads on the host.
 """
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,8 +16,15 @@ import numpy as np
 u64 = np.uint64
 
 
-def arithmetic() -> AbstractContextManager[Any]:
-    return jax.enable_x64(True)
+@contextlib.contextmanager
+def arithmetic() -> Iterator[None]:
+    with jax.enable_x64(True), np.errstate(over="ignore"):
+        yield
+
+
+def namespace(array: Any) -> Any:
+    """`numpy` or `jax.numpy`, whichever the array belongs to."""
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
 def words_of(number: int | jax.Array) -> Any:
@@ -32,22 +41,23 @@ def _traced_words(number: jax.Array) -> jax.Array:
 
 
 def int_of(words: Any) -> int:
-    high, low = jax.device_get(words).tolist()
+    high, low = np.asarray(words).tolist()
     return int(high << 32 | low)
 
 
-def pack(values: jax.Array) -> jax.Array:
+def pack(values: Any) -> Any:
     """uint64 values as uint32 `[..., 2]`."""
-    return jnp.stack([(values >> u64(32)).astype(jnp.uint32), values.astype(jnp.uint32)], -1)
+    halves = [(values >> u64(32)).astype(np.uint32), values.astype(np.uint32)]
+    return namespace(values).stack(halves, -1)
 
 
-def unpack(words: jax.Array) -> jax.Array:
-    halves = jnp.unstack(jnp.asarray(words).astype(jnp.uint64), axis=-1)
-    return halves[0] << u64(32) | halves[1]
+def unpack(words: Any, xp: Any = jnp) -> Any:
+    halves = xp.asarray(words).astype(u64)
+    return halves[..., 0] << u64(32) | halves[..., 1]
 
 
-def zero() -> jax.Array:
-    return jnp.zeros(2, jnp.uint32)
+def zero() -> Any:
+    return words_of(0)
 
 
 def plus(words: jax.Array, count: jax.Array) -> jax.Array:

@@ -1,171 +1,299 @@
-"""Reads the host rows that consecutive elements need, ahead of their use."""
+"""Indexed data on the host, and the reading of the rows that a plan needs.
+
+The plan of a host operator is a `Lookup`. Loading replaces it by its rows, so that assembling then
+calls nothing.
+"""
 
 import dataclasses
-import functools
-import time
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._elementwise import row
-from jaxflow._loop import loop
 from jaxflow._programs.compiling import bounded_jit
-from jaxflow.data.core import wide
+from jaxflow.data.core import planning, wide
+from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.budget import MAX_BLOCK
-from jaxflow.data.core.placing import part_on, replicate
-from jaxflow.data.core.spec import Element
-from jaxflow.data.host.operators import Computed, Loaded, owners_in
-from jaxflow.data.host.workers import Task
-from jaxflow.data.indexed import blocks
-from jaxflow.data.indexed.base import Lookup, Operator, Plan, is_lookup, only_where
+from jaxflow.data.core.faults import Fault
+from jaxflow.data.core.indexed import (
+    Lookup,
+    Operator,
+    Plan,
+    Request,
+    Source,
+    Unary,
+    is_lookup,
+    only_where,
+    rows_at,
+)
+from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, require_decoded
+from jaxflow.data.core.placing import no_mesh, on_one_device
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Given, Record
+from jaxflow.data.core.spec import Array, Element, Spec
+from jaxflow.data.core.stream import int32
+from jaxflow.data.core.wide import u64
+from jaxflow.data.host import elements
+from jaxflow.data.host.collating import Collated, Collator, cache_of
+from jaxflow.data.host.workers import Pool
 from jaxflow.errors import ReadError
 
-Carry = TypeVar("Carry")
 
-_BLOCK_SECONDS = 0.03  # A slow source gives short blocks, so that none is waited for long.
-_SHARED_BLOCK = 4  # Processes must make the same calls, so there the length cannot follow a clock.
-
-
-class Block(NamedTuple):
-    plans: Plan
-    """With every lookup loaded."""
-    start: int
-    stop: int
-
-    def span(self, operator: Operator, first: int, end: int) -> jax.Array:
-        """Those positions as places in this block, for `fold_loaded`."""
-        places = np.array([first - self.start, end - self.start], np.int32)
-        return replicate(places, operator.sharding)
+@pytree
+class Loaded:
+    rows: Element
 
 
-@bounded_jit(3)
-def _plan(operator: Operator, position: jax.Array, count: jax.Array, room: int) -> Plan:
-    plans = blocks.plan_from(operator, position, room)
-    plans = only_where(jnp.arange(room, dtype=jnp.int32) < count, plans)
-    owners = owners_in(operator)
+class HostOperator(Operator):
+    """An operator whose elements come from its `records`."""
 
-    def prepared(lookup: Any) -> Any:
-        """What a host_map needs from memory is computed now, so that it never waits its turn."""
-        if not is_lookup(lookup) or any(map(is_lookup, jax.tree.leaves(lookup.inner, is_lookup))):
-            return lookup
-        return dataclasses.replace(lookup, inner=Computed(owners[lookup.owner].from_device(lookup)))
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        require_decoded("reading", self.meta)
+        self.meta.spec.require_representable()
+        if isinstance(plan, Loaded):
+            return plan.rows
+        if self.step is None:  # It is `detached`, and only its shapes are wanted.
+            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.shapes(plan))
+        return self.called_back(plan)
 
-    return plans if operator.sharding else jax.tree.map(prepared, plans, is_leaf=is_lookup)
+    def shapes(self, lookup: Lookup) -> Element:
+        run = () if lookup.run is None else (lookup.run,)
+        return self.meta.spec.tree(*lookup.needed.shape, *run)
 
+    def called_back(self, lookup: Lookup, as_fault: bool = False) -> Any:
+        """The rows, inside a trace. `as_fault` adds how many elements are good, and a fault."""
+        bare, lookup = with_device_rows(self, lookup)
+        # Devices that ask for the same rows must get the same, and a stream steps back.
+        remember = as_fault or bool(jax.sharding.get_abstract_mesh().manual_axes)
 
-def _planned(operator: Operator, start: int, count: int, room: int) -> Plan:
-    position, wanted = replicate((wide.words_of(start), np.int32(count)), operator.sharding)
-    return _plan(operator, position, wanted, room)
+        def read(lookup: Lookup) -> Any:
+            with Pool() as pool:
+                rows, count, error = _fetch(bare, jax.tree.map(np.asarray, lookup), pool, remember)
+            if as_fault:
+                fault = Fault.NONE if error is None else cache_of(bare.step).fault_for(error)
+                return rows, int32(count), int32(fault)
+            if error is not None:
+                cache_of(bare.step).forget(everything=False)
+                raise error
+            return rows
 
-
-def _loaded(plans: Plan, owners: dict[Any, Any]) -> Plan:
-    def on_one_device(lookup: Lookup, owner: Any) -> Element:
-        inner = Lookup(lookup.index, lookup.needed, _loaded(lookup.inner, owners), None, None)
-        return owner.fetch(lookup.run, lookup.index, lookup.needed, owner.from_device(inner))
-
-    def loaded(lookup: Any) -> Any:
-        if not isinstance(lookup, Lookup):
-            return lookup
-        index: Any = lookup.index
-        owner, shards = owners[lookup.owner], index.addressable_shards
-        if len(index.sharding.device_set) == 1:
-            rows = on_one_device(lookup, owner)
-            return Loaded(jax.device_put(rows, index.sharding if index.committed else None))
-        # Only this process's devices are read for, and those that share rows are read for once.
-        rows_at: dict[str, Element] = {}
-        for shard in shards:
-            if str(shard.index) not in rows_at:
-                own = jax.tree.map(functools.partial(part_on, shard.device), (lookup, owner))
-                rows_at[str(shard.index)] = on_one_device(*own)
-
-        def joined(*parts: Any) -> jax.Array:
-            by_place, leading = dict(zip(rows_at, parts, strict=True)), lookup.needed.shape
-            arrays = [jax.device_put(by_place[str(x.index)], x.device) for x in shards]
-            layout = index.sharding.update(spec=jax.P(*index.sharding.spec[: len(leading)]))
-            shape = leading + parts[0].shape[len(leading) :]
-            return jax.make_array_from_single_device_arrays(shape, layout, arrays)
-
-        return Loaded(jax.tree.map(joined, *rows_at.values()))
-
-    return jax.tree.map(loaded, plans, is_leaf=is_lookup)
+        if not as_fault:
+            return jax.pure_callback(read, self.shapes(lookup), lookup, vmap_method="broadcast_all")
+        shapes = self.shapes(lookup), SCALAR, SCALAR
+        return jax.pure_callback(read, shapes, lookup, vmap_method="sequential")
 
 
-class Loader:
-    """Hands out blocks, and reads the one after in the background."""
-
-    def __init__(self, operator: Operator, end: int | None = None) -> None:
-        self._operator, self._end = operator, operator.size if end is None else end
-        self.room = _room.eval_shape(operator).shape[0]
-        self._length = 1
-        self._coming: tuple[int, Task[tuple[Block, float]]] | None = None
-
-    def block_from(self, start: int) -> Block:
-        """At least one element from `start` on, or else the `ReadError` of that element."""
-        coming, self._coming = self._coming, None
-        task = coming[1] if coming and coming[0] == start else self._begin(start)
-        block, seconds = task.result()
-        in_time = int(_BLOCK_SECONDS * (block.stop - start) / max(seconds, 1e-6))
-        wanted = in_time if jax.process_count() == 1 else _SHARED_BLOCK
-        self._length = min(max(wanted, 1), self.room)
-        if block.stop < self._end:
-            self._coming = block.stop, self._begin(block.stop)
-        return block
-
-    def _begin(self, start: int) -> Task[tuple[Block, float]]:
-        count = min(self._length, self._end - start)
-        # Planned from this thread, or it would queue on the device behind the coming steps.
-        plans = _planned(self._operator, start, count, self.room)
-        return Task(functools.partial(_load_some, self._operator, plans, start, count, self.room))
+SCALAR: Any = jax.ShapeDtypeStruct((), np.int32)
 
 
-def _load_some(
-    operator: Operator, plans: Plan, start: int, count: int, room: int
-) -> tuple[Block, float]:
-    """Shortens the block until it ends before the first element that cannot be read."""
-    began = time.perf_counter()
-    while True:
-        try:
-            block = Block(_loaded(plans, owners_in(operator)), start, start + count)
-            return block, time.perf_counter() - began
-        except ReadError as error:
-            if count == 1 or jax.process_count() > 1:
-                error.add_note(
-                    f"The dataset has given {start:,} elements, and can resume from there."
-                )
-                raise
-            count //= 2
-            plans = _planned(operator, start, count, room)
+@pytree
+class HostSource(HostOperator, Source):
+    step: Any = static()
+
+    def locate(self, request: Request) -> Plan:
+        return Lookup.of(request.within(self.size))
+
+    def records(self, plan: Plan) -> list[Record]:
+        step, indices = self.step, numbers(plan.index)
+        return [
+            Record(step, n, n, key) for n, key in zip(indices, numbers(plan.identity), strict=True)
+        ]
+
+
+_FROM_DEVICE = Given("the input of host_map")
+
+
+@pytree
+class FromDevice(HostOperator, Unary):
+    """Arrays as records, for a `host_map` that follows."""
+
+    moves_rows = False
+
+    def locate(self, request: Request) -> Plan:
+        return Lookup.of(request := request.each(), self.upstream.locate(request))
+
+    def records(self, plan: Plan) -> list[Record]:
+        indices, error = numbers(plan.index), None
+        if isinstance(plan.inner, Loaded):
+            values = unstacked(plan.inner.rows)
+        elif isinstance(self.upstream, Source):
+            values = unstacked(self.upstream.assemble(plan.inner, 1))
+        else:
+            values, error = self._computed(plan.inner, len(indices))
+        values += [error] * (len(indices) - len(values))
+        return [Record(_FROM_DEVICE, x, n) for x, n in zip(values, indices, strict=True)]
+
+    def _computed(self, plans: Plan, count: int) -> tuple[list[Any], ReadError | None]:
+        device, values = on_one_device(detached(self.upstream)), list[Any]()
+        capacity = _capacity.eval_shape(device).shape[0]
+        if count <= MAX_BLOCK:  # Only a few sizes, so that few programs are compiled.
+            capacity = min(capacity, 1 if count == 1 else MAX_BLOCK)
+        with Pool() as pool, no_mesh():
+            for start in range(0, count, capacity):
+                part = rows_at(plans, np.minimum(np.arange(start, start + capacity), count - 1))
+                part, good, error = load(self.upstream, part, min(count - start, capacity), pool)
+                values += unstacked(jax.device_get(_assembled(device, part)))[:good]
+                if error is not None:
+                    return values, error
+        return values, None
 
 
 @bounded_jit()
-def _room(operator: Operator) -> jax.Array:
+def _assembled(operator: Operator, plans: Plan) -> Element:
+    return operator.assemble(plans, 1)
+
+
+@bounded_jit()
+def _capacity(operator: Operator) -> jax.Array:
     """Its length is the most elements in a block. It is jitted so that this is worked out once."""
-    return jnp.zeros(blocks.room(operator, MAX_BLOCK))
+    return jnp.zeros(planning.capacity(operator, 256))
 
 
-@bounded_jit()
-def element_of(operator: Operator, plans: Plan, number: jax.Array) -> Element:
-    return operator.assemble(row(plans, number), 0)
+def from_device(value: Any, position: int) -> Record:
+    return Record(_FROM_DEVICE, value, position)
 
 
-def element_at(operator: Operator, position: int) -> Element:
-    plans = _loaded(_planned(operator, position, 1, 1), owners_in(operator))
-    return element_of(operator, plans, np.int32(0))
+def numbers(words: Array) -> list[int]:
+    return wide.unpack(words, np).tolist()
 
 
-def fold_loaded(
-    step: Callable[[Carry, Element], Carry],
-    carry: Carry,
-    operator: Operator,
-    plans: Plan,
-    span: Any,
-) -> Carry:
-    """Folds a block's elements from `span[0]` up to `span[1]`."""
+def unstacked(block: Element) -> list[Any]:
+    leaves, structure = jax.tree.flatten(jax.tree.map(np.array, block))
+    return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
 
-    def run_step(state: Any) -> Any:
-        return state[0] + 1, step(state[1], element_of(operator, plans, state[0]))
 
-    return loop(lambda state: state[0] < span[1], run_step, (span[0], carry))[1]
+def detached(operator: Any) -> Any:
+    """What is left for the device to do. No source or function is in it, so no cache holds one."""
+    if isinstance(operator, HostOperator):
+        return HostSource(operator.meta, None)
+    return map_inputs(detached, operator) if Lineage.ON_HOST in operator.meta.lineage else operator
+
+
+def _owners(operator: Operator) -> list[HostOperator]:
+    """Of a plan's outermost lookups, in their order."""
+    if isinstance(operator, HostOperator):
+        return [operator]
+    return [owner for upstream in inputs_of(operator) for owner in _owners(upstream)]
+
+
+def map_lookups(function: Callable[[Any, Lookup], Any], operator: Operator, plan: Plan) -> Plan:
+    owners = iter(_owners(operator))
+    return jax.tree.map(
+        lambda x: function(next(owners), x) if is_lookup(x) else x, plan, is_leaf=is_lookup
+    )
+
+
+def with_device_rows(owner: Any, lookup: Lookup) -> tuple[Any, Lookup]:
+    """For a callback, which may hold no traced array and must not run JAX itself."""
+
+    def computed(owner: Any, lookup: Lookup) -> Lookup:
+        if isinstance(owner, FromDevice):
+            rows = owner.upstream.assemble(lookup.inner, lookup.needed.ndim)
+            return dataclasses.replace(lookup, inner=Loaded(jax.lax.stop_gradient(rows)))
+        if lookup.inner is None:
+            return lookup
+        return dataclasses.replace(
+            lookup, inner=map_lookups(computed, owner.upstream, lookup.inner)
+        )
+
+    return jax.tree.map(lambda _: 0, owner), computed(owner, lookup)
+
+
+def planned(operator: Operator, start: int, count: int, epoch: int = 0) -> Plan:
+    return planning.plan_from(operator, wide.words_of(start), count, wide.words_of(epoch), np)
+
+
+def load(
+    operator: Operator, plans: Plan, count: int, pool: Pool, remember: bool = False
+) -> tuple[Plan, int, ReadError | None]:
+    """Reads for the first `count` elements, and says how many precede a failure, and which."""
+    first_error = None
+
+    def loaded(owner: HostOperator, lookup: Lookup) -> Loaded:
+        nonlocal count, first_error
+        lookup = only_where(np.arange(len(lookup.needed)) < count, lookup)
+        rows, good, error = _fetch(owner, lookup, pool, remember)
+        if error is not None:
+            count, first_error = good, error
+        return Loaded(rows)
+
+    plans = map_lookups(loaded, operator, plans)
+    return plans, count, first_error
+
+
+def reads_rows_again(operator: Operator) -> bool:
+    steps = [owner.step for owner in _owners(operator)]
+    return Lineage.OVERLAPS in operator.meta.lineage or len(set(steps)) < len(steps)
+
+
+def _fetch(owner: Any, lookup: Lookup, pool: Pool, remember: bool) -> tuple[Any, int, Any]:
+    """The rows, over any leading axes. What is not needed is not read, and is zero."""
+    spec, shape, run = owner.meta.spec, lookup.needed.shape, lookup.run or 1
+    columns, places = elements.blank(spec, lookup.needed.size, run), np.flatnonzero(lookup.needed)
+    good, error = len(places), None
+    if good:
+        is_prefix = places[-1] == good - 1
+        some = [x[:good] for x in columns] if is_prefix else elements.blank(spec, good, run)
+        flat = jax.tree.map(lambda x: x.reshape(lookup.needed.size, *x.shape[len(shape) :]), lookup)
+        flat = rows_at(flat, slice(good) if is_prefix else places)
+        try:
+            with pool.outside_jax():
+                is_read = owner.step.read_into(
+                    wide.unpack(flat.index, np).astype(np.int64), run, some
+                )
+        except ReadError as refusal:
+            is_read, good, error = True, 0, refusal
+        if not is_read:
+            rows = [x.reshape(good * run, *x.shape[2:]) for x in some]
+            count, error = _collate(owner, _each(flat), rows, pool, remember)
+            good = count // run
+        for whole, part in zip(columns, some, strict=True) if not is_prefix else ():
+            whole[places] = part
+    leading = (*shape, *[run] * (lookup.run is not None))
+    rows = jax.tree.unflatten(spec.structure, [x.reshape(leading + x.shape[2:]) for x in columns])
+    each = math.prod(shape[1:])
+    return rows, int(places[good]) // each if error else lookup.needed.size // each, error
+
+
+def _each(lookup: Lookup) -> Lookup:
+    """With an entry for every row of a run."""
+    if lookup.run is None:
+        return lookup
+    index, identity = (
+        wide.pack(np.add.outer(wide.unpack(x, np), np.arange(lookup.run, dtype=u64)).ravel())
+        for x in (lookup.index, lookup.identity)
+    )
+    return Lookup(index, identity, None, None, None)
+
+
+def _collate(owner: Any, lookup: Lookup, rows: list[Array], pool: Pool, remember: bool) -> Collated:
+    """Reads a record once, however often it occurs."""
+    # A callback's operator has no arrays to plan with.
+    can_plan = all(map(is_concrete, jax.tree.leaves(owner)))
+    head = (lambda count: owner.records(planned(owner, 0, count))) if can_plan else None
+    collator, identities = Collator(owner, head), wide.unpack(lookup.identity, np)
+    _, firsts, inverse = np.unique(identities, return_index=True, return_inverse=True)
+    if len(firsts) == len(identities):
+        return collator.collate(owner.records(lookup), rows, pool, remember=remember)
+    in_order, distinct = np.sort(firsts), elements.blank(owner.meta.spec, len(firsts))
+    records = owner.records(rows_at(lookup, in_order))
+    count, error = collator.collate(records, distinct, pool, remember=remember)
+    for whole, part in zip(rows, distinct, strict=True):
+        part.take(in_order.searchsorted(firsts)[inverse], 0, whole, mode="clip")
+    return Collated(int(in_order[count]) if error else len(identities), error)
+
+
+def loaded_type(operator: Operator) -> tuple[Spec, int]:
+    """One element's plan with its rows loaded, and how many records those are."""
+    records = 0
+
+    def loaded(owner: HostOperator, lookup: Lookup) -> Loaded:
+        nonlocal records
+        records += math.prod(lookup.needed.shape) * (lookup.run or 1)
+        return Loaded(owner.shapes(lookup))
+
+    bare = detached(operator)
+    return Spec.of(map_lookups(loaded, bare, planning.plan_type(bare))), records

@@ -1,131 +1,147 @@
-"""Background work that leaves no thread behind."""
+"""Background threads that last as long as a reading, and how much to ask of them at a time."""
 
-import collections
+import atexit
 import contextlib
+import functools
+import queue
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
 
 import jax
+
+from jaxflow.data.core.budget import BLOCK_BYTES
 
 T = TypeVar("T")
 
 _JOIN_SECONDS = 1.0
-_current = threading.local()
+_BLOCK_SECONDS = 0.03
+_WAVES = 8  # Threads idle at the end of a block, so each should get several records.
 
 
 class Abandoned(BaseException):
     """Nobody is waiting for this work any more."""
 
 
-class _Signal(threading.Event):
-    """Set once a task has been dropped."""
+class Pool:
+    """Starts a thread whenever none is idle, so that a task may wait for another.
 
-    in_users_code = False
+    They are daemons, since a read that never returns must not keep the interpreter alive.
+    """
 
+    def __init__(self, reads_ahead: bool = False) -> None:
+        self.reads_ahead, self.is_closed = reads_ahead, False
+        self.latency = 0.0
+        """The seconds that one record took, when threads last shared some."""
+        self._tasks = queue.SimpleQueue[Any]()
+        self._threads: list[threading.Thread] = []
+        self._outside_jax: set[threading.Thread] = set()
+        self._idle, self._lock = 0, threading.RLock()
+        self._x64 = jax.dtypes.canonicalize_dtype(int).itemsize == 8
 
-class Task(Generic[T]):
-    """Runs a function on a thread of its own, which stops early if the task is dropped."""
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T] | None:
+        """None once it is closed."""
+        with self._lock:
+            if self.is_closed:
+                return None
+            self._tasks.put((future := Future[T](), function, arguments))
+            if self._idle:
+                self._idle -= 1
+                return future
+            if not self._threads:
+                atexit.register(self.close)
+            thread = threading.Thread(target=self._work, name="jaxflow-reader", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        return future
 
-    def __init__(self, function: Callable[[], T]) -> None:
-        outcome: list[Any] = []
-        self._finished = finished = threading.Event()
-        stop, x64 = _Signal(), jax.numpy.result_type(int).itemsize == 8
+    def _work(self) -> None:
+        with jax.enable_x64(self._x64):
+            while self._run(self._tasks.get()):
+                pass
 
-        def work() -> None:
-            _current.stop = stop
+    def _run(self, task: Any) -> bool:
+        if task is None:
+            return False
+        future, function, arguments = task
+        finish = None
+        if future.set_running_or_notify_cancel():
             try:
-                with jax.enable_x64(x64):
-                    outcome.extend([function(), None])
+                finish = functools.partial(future.set_result, function(*arguments))
             except BaseException as error:
-                outcome.extend([None, error])
-            finished.set()
+                finish = functools.partial(future.set_exception, error)
+        with self._lock:  # Before anyone is woken, who might start another thread.
+            self._idle += 1
+        if finish:
+            finish()
+        return True
 
-        # A daemon, so that a read that never returns cannot keep the interpreter alive.
-        self._thread = threading.Thread(target=work, name="jaxflow-reader", daemon=True)
-        self._outcome = outcome
-        self._thread.start()
-        # At exit, waiting for the task that started this one is enough.
-        weakref.finalize(self, _end, self._thread, stop).atexit = not hasattr(_current, "stop")
+    @contextlib.contextmanager
+    def outside_jax(self) -> Iterator[None]:
+        """Marks work that may never end, because it runs users' code or waits for it."""
+        thread = threading.current_thread()
+        is_outermost = thread not in self._outside_jax
+        self._outside_jax.add(thread)
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self._outside_jax.remove(thread)
 
-    def wait(self) -> None:
-        # At exit Python 3.11 wakes threads that are in `join`, and one that has used JAX aborts.
-        self._finished.wait()
-        self._thread.join()
-
-    def result(self) -> T:
-        self.wait()
-        value, error = self._outcome
-        if error is not None:
-            raise error
-        return value
-
-
-def _end(thread: threading.Thread, stop: _Signal) -> None:
-    """Users' code may never return. Ours must: a thread that exit finds inside JAX aborts it."""
-    stop.set()
-    while thread.is_alive() and thread is not threading.current_thread():
-        thread.join(_JOIN_SECONDS)
-        if stop.in_users_code:
-            return
-
-
-@contextlib.contextmanager
-def users_code() -> Iterator[threading.Event]:
-    """Marks work that may be slow, and yields an event that says when to give it up."""
-    stop = getattr(_current, "stop", None) or _Signal()
-    stop.in_users_code = True
-    try:
-        yield stop
-    finally:
-        stop.in_users_code = False
-        if stop.is_set():
+    def require_open(self) -> None:
+        if self.is_closed:
             raise Abandoned
 
+    def close(self) -> None:
+        """Waits for whatever is in JAX, since a thread that exit finds there aborts the process."""
+        with self._lock:
+            self.is_closed, threads, self._threads = True, self._threads, []
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for _ in threads:
+            self._tasks.put(None)
+        for thread in threads:
+            while thread.is_alive() and thread is not threading.current_thread():
+                if time.monotonic() > deadline and thread in self._outside_jax:
+                    break
+                thread.join(0.01)
+        if threads:
+            atexit.unregister(self.close)
 
-def in_order(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
-    """`map`, on several threads. Raises the error of the earliest item that has one."""
-    with users_code() as stop:
-        return _in_order(function, items, threads, stop)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
 
 
-def _in_order(
-    function: Callable[[Any], T], items: Sequence[Any], threads: int, stop: threading.Event
-) -> list[T]:
-    def run(part: Sequence[Any]) -> list[T]:
-        results = []
-        for item in part:
-            if stop.is_set():
-                raise Abandoned
-            results.append(function(item))
-        return results
+class _Reading(threading.local):
+    pool = Pool()
+    """The one that this thread is collating for, if closing it should stop the work."""
 
-    if threads == 1 or len(items) <= 1:
-        return run(items)
-    # Not a ThreadPoolExecutor, whose threads the interpreter waits for when it exits.
-    size = -(-len(items) // (4 * threads))
-    parts = collections.deque(enumerate(items[n : n + size] for n in range(0, len(items), size)))
-    done: dict[int, list[T] | BaseException] = {}
 
-    def work() -> None:
-        with users_code(), contextlib.suppress(IndexError):  # No part is left.
-            while True:
-                number, part = parts.popleft()
-                try:
-                    done[number] = run(part)
-                except BaseException as error:
-                    done[number] = error
-                    parts.clear()
+reading = _Reading()
 
-    try:
-        for task in [Task(work) for _ in range(min(threads, len(parts)))]:
-            task.result()
-    finally:
-        parts.clear()
-    results: list[T] = []
-    for number in sorted(done):
-        if isinstance(outcome := done[number], BaseException):
-            raise outcome
-        results += outcome
-    return results
+
+def ahead(items: Iterator[T], pool: Pool) -> Iterator[T]:
+    """The same items. Each is made on the pool while the one before is used."""
+    coming = pool.submit(next, items, None)
+    while coming and (item := coming.result()) is not None:
+        coming = pool.submit(next, items, None)
+        yield item
+
+
+class Pace:
+    """The length of the next block: long enough to be cheap, and short enough to come soon."""
+
+    def __init__(self, limit: int, fixed: int | None = None) -> None:
+        self.limit, self.is_fixed = limit, fixed is not None
+        self.length = min(fixed or 1, limit)
+
+    def update(self, pool: Pool, count: int, seconds: float, nbytes: int = 0) -> None:
+        """After reading `count` elements took that long, and that many bytes."""
+        if not self.is_fixed:
+            target = max(_BLOCK_SECONDS, _WAVES * pool.latency)
+            share = max(seconds / target, nbytes / (2 * BLOCK_BYTES), 1 / 8)
+            self.length = min(max(round(count / share), 1), self.limit)

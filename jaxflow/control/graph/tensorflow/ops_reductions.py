@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxflow._elementwise import poison
-from jaxflow.control._cumprod import cumprod
+from jaxflow.control._cumprod.front import cumprod
 from jaxflow.control.graph.tensorflow.table import axis_of, integer, integers, is_integer, op
 
 

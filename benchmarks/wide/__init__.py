@@ -1,0 +1,1 @@
+"""Every source and verb, by every interface, beside the strongest alternative."""

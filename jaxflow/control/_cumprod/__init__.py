@@ -1,0 +1,1 @@
+"""`cumprod`, and the parallel recurrence behind it."""

@@ -1,0 +1,1 @@
+"""`run`, and its checkpoints, metrics and progress bar."""

@@ -1,0 +1,82 @@
+"""Plans many consecutive elements at once, and says how many are affordable."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import BLOCK_BYTES, block_length
+from jaxflow.data.core.indexed import Operator, Plan, Request
+from jaxflow.data.core.spec import Spec
+from jaxflow.data.core.wide import u64
+
+_WORDS = jax.ShapeDtypeStruct((2,), jnp.uint32)
+
+
+def plan_from(
+    operator: Operator,
+    position: jax.Array,
+    count: int | None = None,
+    epoch: jax.Array | None = None,
+    xp: Any = jnp,
+) -> Plan:
+    """The plan of the element at `position`, or of `count` from there along a new first axis.
+
+    Past the end the last element stands in, so every plan is safe to assemble.
+    """
+    with wide.arithmetic():
+        index = wide.unpack(position, xp)
+        if count is not None:
+            index = index + xp.arange(count, dtype=u64)
+        return plan_at(operator, index, epoch)
+
+
+def plan_at(operator: Operator, index: Any, epoch: Any = None) -> Plan:
+    """Likewise for uint64 indices, in JAX or NumPy."""
+    xp = wide.namespace(index)
+    with wide.arithmetic():
+        index = xp.minimum(index, u64(operator.size - 1))
+        epochs = xp.zeros_like(index)
+        return operator.locate(
+            Request(index, epochs if epoch is None else epochs + wide.unpack(epoch, xp))
+        )
+
+
+def plan_type(operator: Operator) -> Plan:
+    # Given `plan_from` itself, JAX would keep every pipeline that it has seen.
+    return jax.eval_shape(lambda *arguments: plan_from(*arguments), operator, _WORDS)
+
+
+def plan_bytes(operator: Operator) -> int:
+    return Spec.of(plan_type(operator)).nbytes
+
+
+class Cost(NamedTuple):
+    """What fetching one element takes."""
+
+    operations: int
+    nbytes: int  # the element itself, its plan, or the largest array on the way to it
+
+
+def cost(operator: Operator) -> Cost:
+    plan = plan_type(operator)
+    pending = [jax.make_jaxpr(lambda x, plan: x.assemble(plan, 0))(operator, plan).jaxpr]
+    operations, nbytes = 0, max(operator.meta.spec.nbytes, Spec.of(plan).nbytes)
+    while pending:
+        for equation in pending.pop().eqns:
+            operations += 1
+            nbytes = max([nbytes, *(_nbytes(result.aval) for result in equation.outvars)])
+            pending.extend(jaxprs_in_params(equation.params))
+    return Cost(operations, nbytes)
+
+
+def _nbytes(aval: Any) -> int:
+    return math.prod(aval.shape) * int(aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
+
+
+def capacity(operator: Operator, at_most: int) -> int:
+    """How many elements fit one block."""
+    return block_length(BLOCK_BYTES, cost(operator).nbytes, min(operator.size, at_most))

@@ -1,0 +1,212 @@
+"""The protocol that every stream follows.
+
+A stream is pulled a block at a time, but consumes exactly what was asked for and no more. Its state
+therefore never holds a block, and each reader picks the block size that suits it.
+
+A stream that passes Python objects on has a second form, `records`: a generator, on the host.
+"""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, Union
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow._elementwise import select
+from jaxflow._loop import loop
+from jaxflow.data.core import wide
+from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.indexed import Operator
+from jaxflow.data.core.metadata import Lineage, Metadata, Node, derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Record
+from jaxflow.data.core.spec import Element, Spec
+
+T = TypeVar("T")
+Pipeline = Union[Operator, "Stream"]
+Records = Iterator[tuple[Record, Any]]
+
+MAX_BUFFER = 2**27
+"""The most elements in a batch, a window's span or a shuffle buffer."""
+
+
+class Pulled(NamedTuple):
+    block: Element
+    """Elements along a leading axis. Those from `count` on are arbitrary."""
+    count: jax.Array  # type: ignore[assignment]
+    """Below what was wanted only at the end, after which it stays 0, or at a fault."""
+    state: Any
+    fault: jax.Array
+
+
+class SourceInfo(NamedTuple):
+    """What later verbs must know of a stream's inputs."""
+
+    has_boundaries: bool = False
+    """Whether neighbours may come from different series, passes or parts."""
+    longest: int = 0
+    """The length of the longest finite indexed data upstream."""
+
+
+@pytree
+class Stream(Node, abc.ABC):
+    """Its `size` is an upper bound, and `MAX_COUNT` if there is none."""
+
+    source_info: SourceInfo = static()
+
+    @abc.abstractmethod
+    def start(self) -> Any:
+        """The first state. Handles store its leaves, so their order and types are a format."""
+
+    @abc.abstractmethod
+    def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
+        """The next `requested` (an int32) elements, in a block of `capacity`, which is no less."""
+
+    def records(self, state: Any, epoch: int) -> Records:
+        """Each record from `state` on, and the state after it, in which a count may be an int."""
+        raise NotImplementedError("host_map puts FromDevice after what passes no records")
+
+    def element_bytes(self) -> int:
+        """The bytes that each element takes, in the largest block on the way here."""
+        return self.meta.spec.nbytes
+
+    def reads(self, state: Any) -> jax.Array:
+        """A uint32 that grows, and wraps, with the elements read anywhere on the way here."""
+        return jnp.zeros((), jnp.uint32)
+
+    def skipped(self, state: Any, count: jax.Array) -> Any:
+        """The state `count` elements on if that needs no pulling, and otherwise None."""
+        return None
+
+    def delivered(self, element: Element) -> Element:
+        """An element as the user gets it."""
+        return element
+
+    def blank(self, capacity: int) -> Element:
+        return zeros(self.meta.spec, capacity)
+
+
+@pytree
+class Chained(Stream):
+    """A stream with one input, whose state it shares."""
+
+    upstream: Stream
+
+    def start(self) -> Any:
+        return self.upstream.start()
+
+    def element_bytes(self) -> int:
+        return max(self.meta.spec.nbytes, self.upstream.element_bytes())
+
+    def reads(self, state: Any) -> jax.Array:
+        return self.upstream.reads(state)
+
+
+@pytree
+class Stateful(Chained):
+    """A stream with one input, whose state is the last entry of its own."""
+
+    @abc.abstractmethod
+    def start(self) -> tuple[Any, ...]: ...
+
+    def reads(self, state: Any) -> jax.Array:
+        return self.upstream.reads(state[-1])
+
+
+def derive_stream(
+    verb: str,
+    inputs: Sequence[Stream],
+    *,
+    size: int | None = None,
+    has_boundaries: bool = False,
+    **changes: Any,
+) -> tuple[Metadata, SourceInfo]:
+    """The static fields of a stream over `inputs`. An unbounded input leaves it unbounded."""
+    size = None if size is None else min(size, MAX_COUNT)
+    meta = derive(verb, inputs, size=size, **changes)
+    has_boundaries = has_boundaries or any(each.source_info.has_boundaries for each in inputs)
+    return meta, SourceInfo(has_boundaries, max(each.source_info.longest for each in inputs))
+
+
+def bound(stream: Stream, change: Callable[[int], int]) -> int:
+    """A size worked out from a stream's, if it has one."""
+    return MAX_COUNT if stream.size == MAX_COUNT else change(stream.size)
+
+
+def varies(stream: Stream) -> bool:
+    return Lineage.VARIES in stream.meta.lineage
+
+
+def require_buffer(verb: str, name: str, size: int) -> None:
+    if size > MAX_BUFFER:
+        raise ValueError(
+            f"{verb}: {name} is {size:,} elements, and a stream holds at most {MAX_BUFFER:,} at "
+            "once. Use fewer, or do this before the dataset becomes a stream."
+        )
+
+
+def zeros(spec: Spec, capacity: int) -> Element:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), spec.tree(capacity))
+
+
+def iota(capacity: int) -> jax.Array:
+    return jnp.arange(capacity, dtype=jnp.int32)
+
+
+def int32(value: int = 0) -> Any:
+    return np.int32(value)
+
+
+def tree_select(choice: jax.Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda x, y: select(choice, x, y), if_true, if_false)
+
+
+def gather(block: Element, index: jax.Array) -> Element:
+    return jax.tree.map(lambda x: x.at[index].get(mode="clip", wrap_negative_indices=False), block)
+
+
+def scatter(block: Element, index: jax.Array, chosen: jax.Array, rows: Element) -> Element:
+    """Writes the chosen rows, whose indices must differ. Any beyond the block are dropped."""
+    index = jnp.where(chosen, index, -1)
+    return jax.tree.map(
+        lambda x, y: x.at[index].set(y, mode="drop", wrap_negative_indices=False), block, rows
+    )
+
+
+def count_up(
+    body: Callable[[jax.Array, T], T],
+    carry: T,
+    stop: jax.Array,
+    bound: int | None = None,
+    start: Any = 0,
+    only_while: Callable[[T], Any] = lambda _: True,
+) -> tuple[jax.Array, T]:
+    """A differentiable `lax.fori_loop`, which also says where it stopped."""
+    last = loop(
+        lambda x: (x.index < stop) & only_while(x.carry),
+        lambda x: _Counting(x.index + 1, body(x.index, x.carry)),
+        _Counting(jnp.zeros_like(stop) + start, carry),
+        bound,
+    )
+    return last.index, last.carry
+
+
+class _Counting(NamedTuple):
+    index: jax.Array  # type: ignore[assignment]
+    carry: Any
+
+
+def indexed_only(verb: str, pipeline: Pipeline, remedy: str, error: Any = ValueError) -> Operator:
+    if isinstance(pipeline, Stream):
+        raise error(
+            f"{verb}: this dataset is a stream, so its length and the place of each element are "
+            f"known only by reading it in order. {remedy}"
+        )
+    return pipeline
+
+
+def count_of(held: Any) -> int:
+    """A count in a state, which a generator of records may have left as an int."""
+    return held if isinstance(held, int) else wide.int_of(held)

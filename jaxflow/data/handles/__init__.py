@@ -1,0 +1,1 @@
+"""String handles, and the record of a pipeline that they hold."""

@@ -1,0 +1,92 @@
+"""Hugging Face datasets, whose numbers are read straight from their Arrow buffers."""
+
+import functools
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.data.core.records import Step
+from jaxflow.data.core.spec import Array
+from jaxflow.data.host import elements
+from jaxflow.data.host.joined import gather_joined, narrow_into
+from jaxflow.data.host.objects import Batches, Objects
+
+
+class ArrowRows(Batches):
+    sees_batches = False  # One with a transform is read a row at a time.
+
+    @functools.cached_property
+    def _columns(self) -> list["_Column"] | None:
+        """One for each array of an element, if Arrow holds just what the dataset gives."""
+        first = self.source[0]
+        if (spec := elements.spec_of(first)) is None:
+            return None
+        table, paths = self.source.data.table, jax.tree.leaves_with_path(spec.tree())
+        columns = [_Column(table, [x.key for x in path], leaf.shape) for path, leaf in paths]
+        row, expected = self._stored(np.zeros(1, int)), jax.tree.leaves(elements.as_arrays(first))
+        for column, value in zip(columns, expected, strict=True):
+            if not np.array_equal(column.read(row, 1)[0, 0].astype(value.dtype), value, True):
+                return None
+        return columns
+
+    @functools.cached_property
+    def _order(self) -> Array | None:
+        """Its `shuffle`, `select` and `filter` leave the table as it is, and keep these."""
+        indices = self.source._indices  # The public ways to apply them cost 10 µs for each row.
+        return None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+
+    def _stored(self, rows: Array) -> Array:
+        return rows if self._order is None else self._order[rows]
+
+    def read_into(self, starts: Array, run: int, columns: list[Array]) -> bool:
+        try:
+            if self._columns is None:
+                return False
+            if self._order is not None:
+                starts, run = self._stored(np.add.outer(starts, np.arange(run)).ravel()), 1
+            for column, result in zip(self._columns, columns, strict=True):
+                narrow_into(result, column.read(starts, run).reshape(result.shape), self)
+        except Exception:  # Such as a null or another length. The dataset's own rows show where.
+            return False
+        return True
+
+
+class _Column:
+    def __init__(self, table: Any, path: list[str], shape: tuple[int, ...]) -> None:
+        self._chunks = [chunk for chunk in table.column(path[0]).chunks if len(chunk)]
+        self._bounds = np.cumsum([0, *map(len, self._chunks)])
+        self._fields, self._shape = path[1:], shape
+        self._piece = functools.lru_cache(2**16)(self._as_numpy)
+
+    def read(self, starts: Array, run: int) -> Array:
+        dtype = self._piece(int(self._bounds.searchsorted(starts[0], "right")) - 1).dtype
+        result = np.empty((len(starts), run, *self._shape), dtype)
+        gather_joined(self._piece, self._bounds, starts, result)
+        return result
+
+    def _as_numpy(self, number: int) -> Array:
+        """A view of one chunk, or a copy if it holds bits."""
+        values = self._chunks[number]
+        for name in self._fields:
+            values = values.flatten()[values.type.get_field_index(name)]
+        for length in self._shape:
+            values = getattr(values, "storage", values)
+            if values.null_count or (values.value_lengths().to_numpy() != length).any():
+                raise ValueError("the rows differ in shape")
+            values = values.flatten()
+        if values.null_count:
+            raise ValueError("a value is missing")
+        return values.to_numpy(zero_copy_only=False).reshape(-1, *self._shape)
+
+
+def step_for(source: Any, threads: int) -> Step | None:
+    """None unless it is a Hugging Face dataset."""
+    kind: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
+    if kind not in type(source).__mro__:
+        return None
+    # A transform may pad a batch to its longest row, which would make rows depend on the reader.
+    is_plain = type(source).__getitem__ is kind.__getitem__
+    is_plain &= source.format["type"] != "custom" and not source.format["format_kwargs"]
+    return (ArrowRows if is_plain else Objects)(source, threads)

@@ -1,0 +1,277 @@
+"""Reads a stream's host stage in order and ahead, and keeps what was read of late.
+
+The operators on the device may ask for the same elements again: when they step back, when a state
+within a block is wanted, and when several devices run them. None is read or decoded twice.
+"""
+
+import abc
+import collections
+import functools
+import itertools
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+
+from jaxflow._elementwise import without_key_type
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import BLOCK_BYTES, block_length
+from jaxflow.data.core.faults import Fault, Stopped
+from jaxflow.data.core.records import Given, Record, origins
+from jaxflow.data.core.spec import Spec
+from jaxflow.data.core.stream import Pulled, Records, Stream, int32
+from jaxflow.data.host import elements, loading
+from jaxflow.data.host.collating import KEPT_BYTES, OVERHEAD_BYTES, Collator, cache_of, steps_of
+from jaxflow.data.host.workers import Abandoned, Pace, Pool
+from jaxflow.errors import ReadError
+
+_MAX_FEEDS, _MAX_STAGES = 4, 4
+_MIN_AHEAD = 64
+FIXED_RECORDS = 256
+"""How many are read together where users' code sees that number."""
+
+
+class Chunk(NamedTuple):
+    rows: Any
+    """Arrays with a row for each element, or more."""
+    states: Sequence[Any]
+    """The state after each element."""
+    fault: int | None
+    """None if more may follow. Otherwise why not, which is 0 at the end."""
+
+
+Draw = Callable[[int], Callable[[Pool], Chunk]]
+"""Takes up to that many elements from the source, and returns what decodes them."""
+
+
+class _Feed:
+    """One pass, from one state on."""
+
+    def __init__(self, stage: "HostStage", draw: Draw, key: bytes) -> None:
+        self.offsets = {key: 0}
+        """Where each state that it has handed out is."""
+        self.fault: int | None = None
+        self._starts, self._retries = stage.cache.starts, stage.cache.retries
+        self._stage, self._draw = stage, draw
+        self._pace = Pace(1, stage.fixed_length)
+        self._chunks = collections.deque[tuple[int, Chunk]]()
+        self._end = 0
+        self._drawn: Future[Any] | None = None
+        self._coming: Future[Chunk] | None = None
+
+    def offset_of(self, key: bytes) -> int | None:
+        cache, offset = self._stage.cache, self.offsets.get(key)
+        is_stale = (offset == 0 and self._starts < cache.starts) or (
+            self.fault and self._retries < cache.retries
+        )
+        return None if is_stale else offset
+
+    @property
+    def nbytes(self) -> int:
+        return (self._end - self._chunks[0][0]) * self._stage.row_bytes if self._chunks else 0
+
+    def read(self, offset: int, count: int, result: Any, pool: Pool) -> tuple[int, Any]:
+        """Fills `result`, and gives the number of elements and the state after them."""
+        stage, capacity = self._stage, len(jax.tree.leaves(result)[0])
+        self._pace.limit = block_length(BLOCK_BYTES, stage.row_bytes, max(capacity, _MIN_AHEAD))
+        while self._end < offset + count and self.fault is None:
+            coming, self._coming = self._coming, None
+            chunk = coming.result() if coming else self._produce(pool, offset + count - self._end)
+            self._chunks.append((self._end, chunk))
+            self._end, self.fault = self._end + len(chunk.states), chunk.fault
+        stop, state = min(offset + count, self._end), None
+        if pool.reads_ahead and self.fault is None and self._end - stop <= self._pace.length:
+            self._coming = self._coming or pool.submit(self._produce, pool, 0)
+        for start, chunk in reversed(self._chunks):
+            first, last = max(offset, start), min(stop, start + len(chunk.states))
+            if first < last:
+                state = chunk.states[last - start - 1] if state is None else state
+                for whole, part in zip(*map(jax.tree.leaves, (result, chunk.rows)), strict=True):
+                    whole[first - offset : last - offset] = part[first - start : last - start]
+            if start <= offset:
+                break
+        self._trim(offset)
+        return stop - offset, state
+
+    def _produce(self, pool: Pool, needed: int) -> Chunk:
+        stage, began = self._stage, time.perf_counter()
+        most = block_length(BLOCK_BYTES, stage.row_bytes, max(needed, self._pace.length))
+        length = stage.fixed_length or most
+        drawn, self._drawn = self._drawn, None
+        with pool.outside_jax():
+            finish = drawn.result() if drawn else self._draw(length)
+        if pool.reads_ahead and stage.decodes:  # Drawing the next may wait for a disk meanwhile.
+            self._drawn = pool.submit(self._draw_outside_jax, pool, length)
+        chunk = finish(pool)
+        self._pace.update(pool, len(chunk.states), time.perf_counter() - began)
+        self._retries = stage.cache.retries
+        return chunk
+
+    def _draw_outside_jax(self, pool: Pool, length: int) -> Any:
+        with pool.outside_jax():
+            return self._draw(length)
+
+    def _trim(self, offset: int) -> None:
+        if self.nbytes > KEPT_BYTES:
+            while (
+                self.nbytes > KEPT_BYTES and len(self._chunks) > 1 and self._chunks[1][0] <= offset
+            ):
+                self._chunks.popleft()
+            self.offsets = {key: n for key, n in self.offsets.items() if n >= self._chunks[0][0]}
+
+
+class HostStage(abc.ABC):
+    """The part of a stream that runs on the host, as the operators after it see it."""
+
+    decodes = False
+    """Whether drawing elements and decoding them are worth a thread each."""
+
+    def __init__(self, stream: Stream, row: Spec, records_each: int = 1) -> None:
+        self.stream, self.row, self.row_bytes = stream, row, row.nbytes + OVERHEAD_BYTES
+        self.cache = cache_of((steps := steps_of(stream))[0])
+        sees_batches = any(step.sees_batches for step in steps)
+        self.fixed_length = max(FIXED_RECORDS // records_each, 1) if sees_batches else None
+        self._types, self._structure = jax.tree.flatten(stream.start())
+        # Equal stages share their feeds, since a callback builds its stage anew at each call.
+        leaves, structure = jax.tree.flatten(stream)
+        samples = (np.asarray(without_key_type(x)).flat[:: x.size // 4096 + 1] for x in leaves)
+        key, known = (structure, *(zlib.crc32(x.tobytes()) for x in samples)), self.cache.feeds
+        self._lock, self._feeds = shared = known.setdefault(key, (threading.RLock(), []))
+        self.cache.feeds = dict([*known.copy().items(), (key, shared)][-_MAX_STAGES:])
+
+    @abc.abstractmethod
+    def open(self, state: Any, epoch: int) -> Draw: ...
+
+    def __call__(self, pool: Pool, state: Any, epoch: Any, requested: Any, capacity: Any) -> Any:
+        """As `Stream.pull`, on NumPy arrays."""
+        rows = jax.tree.unflatten(self.row.structure, elements.blank(self.row, int(capacity)))
+        if not requested:
+            return Pulled(rows, int32(), state, int32())
+        with pool.outside_jax(), self._lock:
+            feed, offset = self._taken(state, epoch)
+            # If it is interrupted it is not put back, since that ends a generator.
+            count, after = feed.read(offset, int(requested), rows, pool)
+            if count:
+                state = self._as_arrays(after)
+                feed.offsets[_key(state, epoch)] = offset + count
+            self._put_back(feed)
+        fault = feed.fault if count < requested else 0
+        return Pulled(rows, int32(count), state, int32(fault or 0))
+
+    def _taken(self, state: Any, epoch: Any) -> tuple[_Feed, int]:
+        key = _key(state, epoch)
+        for feed in self._feeds:
+            if (offset := feed.offset_of(key)) is not None:
+                self._feeds.remove(feed)
+                return feed, offset
+        return _Feed(self, self.open(state, wide.int_of(epoch)), key), 0
+
+    def _put_back(self, feed: _Feed) -> None:
+        """Short passes that have ended are kept while they fit, and a few that go on."""
+        kept, nbytes, unfinished = [feed], feed.nbytes, 1
+        for other in self._feeds[:64]:
+            nbytes, unfinished = nbytes + other.nbytes, unfinished + (other.fault is None)
+            fits = nbytes <= KEPT_BYTES or len(kept) == 1
+            if unfinished <= _MAX_FEEDS if other.fault is None else fits:
+                kept.append(other)
+        self._feeds[:] = kept
+
+    def _as_arrays(self, state: Any) -> Any:
+        leaves = [
+            (wide.words_of(x) if like.shape else np.array(x, like.dtype)) if type(x) is int else x
+            for x, like in zip(jax.tree.leaves(state), self._types, strict=True)
+        ]
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def _key(state: Any, epoch: Any) -> bytes:
+    return b"".join(
+        np.asarray(without_key_type(x)).tobytes() for x in jax.tree.leaves((state, epoch))
+    )
+
+
+class RecordStage(HostStage):
+    """Verbs on Python objects, whose results are collated."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream, stream.meta.spec)
+        self._collator = Collator(stream)
+        self.decodes = not all(isinstance(step, Given) for step in self._collator.steps)
+
+    def open(self, state: Any, epoch: int) -> Draw:
+        return functools.partial(self._draw, self.stream.records(state, epoch))
+
+    def _draw(self, records: Records, count: int) -> Callable[[Pool], Chunk]:
+        drawn: list[tuple[Record, Any]] = []
+        fault: int | None = Fault.NONE
+        try:
+            if self._fill(drawn, itertools.islice(records, count)) or len(drawn) == count:
+                fault = None
+        except Stopped as stop:
+            fault = stop.fault
+        except ReadError as error:
+            fault = self.cache.fault_for(error)
+        return functools.partial(self._decoded, drawn, fault)
+
+    def _fill(self, drawn: list[Any], records: Records) -> bool:
+        """Whether it stopped because the records are large, however small their decoded form."""
+        if not self.decodes:
+            drawn.extend(records)
+            return False
+        nbytes = 0
+        for pair in records:
+            drawn.append(pair)
+            for origin in origins(pair[0]):
+                nbytes += elements.size_of(origin.argument)
+            if nbytes > BLOCK_BYTES:
+                return True
+        return False
+
+    def _decoded(self, drawn: list[Any], fault: int | None, pool: Pool) -> Chunk:
+        records, states = map(list, zip(*drawn, strict=True)) if drawn else ([], [])
+        drawn.clear()
+        columns = elements.blank(self.row, len(records))
+        # These records cannot be drawn again, so the chunk is finished even if its reader has left.
+        count, error = self._collator.collate(records, columns, pool, abandon=False)
+        return Chunk(columns, states[:count], self.cache.fault_for(error) if error else fault)
+
+
+class IndexedStage(HostStage):
+    """Indexed host data in order. Its elements are plans, with their rows loaded."""
+
+    def __init__(self, stream: Any) -> None:
+        row, records_each = loading.loaded_type(stream.upstream)
+        super().__init__(stream, row, records_each)
+        self._remember = loading.reads_rows_again(stream.upstream)
+
+    def open(self, state: Any, epoch: int) -> Draw:
+        position, stream = wide.int_of(state), cast(Any, self.stream)
+
+        def draw(count: int) -> Callable[[Pool], Chunk]:
+            nonlocal position
+            start, position = position, min(position + count, stream.upstream.size)
+            return functools.partial(
+                load, start, position - start, position == stream.upstream.size
+            )
+
+        def load(start: int, count: int, is_last: bool, pool: Pool) -> Chunk:
+            plans = loading.planned(stream.upstream, start, count, epoch)
+            try:
+                plans, count, error = loading.load(
+                    stream.upstream, plans, count, pool, self._remember
+                )
+            except Abandoned:  # The next reader takes it from here.
+                nonlocal position
+                position = start
+                return Chunk(None, (), None)
+            fault = (
+                self.cache.fault_for(error) if error else stream.fault_at_end if is_last else None
+            )
+            return Chunk(plans, range(start + 1, start + count + 1), fault)
+
+        return draw

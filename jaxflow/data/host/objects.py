@@ -1,0 +1,105 @@
+"""Sources that are read by row number: any Python object, and array stores such as HDF5."""
+
+import contextlib
+import itertools
+import threading
+from typing import Any
+
+import numpy as np
+
+from jaxflow.data.core.arrays import is_numeric
+from jaxflow.data.core.records import Record, Step
+from jaxflow.data.core.spec import Array
+from jaxflow.data.host import elements
+from jaxflow.data.host.joined import narrow_into, windows_of
+from jaxflow.data.host.workers import Abandoned, reading
+
+_SPAN_BYTES = 2**24
+
+
+class Objects(Step):
+    """Anything with `__len__` and `__getitem__`."""
+
+    def __init__(self, source: Any, threads: int) -> None:
+        super().__init__(f"the {type(source).__name__}", threads)
+        self.source, self.turns = source, threading.Semaphore(threads)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.source, self.threads)
+
+    def apply(self, records: list[Record]) -> list[Any]:
+        items, pool = [], reading.pool
+        with self.turns:
+            for record in records:
+                if pool.is_closed:
+                    raise Abandoned
+                items.append(self._item(record.argument))
+        return items
+
+    def _item(self, index: int, tries: int = 2) -> Any:
+        try:
+            # Copied, since a source may fill the same buffer again, and host_map may change it.
+            return elements.own_copy(self.source[index])
+        except Exception as error:  # Storage often answers when it is asked again.
+            return self._item(index, tries - 1) if tries > 1 else self.failure(index, error)
+
+
+class Batches(Objects):
+    """A source with `__getitems__`, as PyTorch and ArrayRecord name it."""
+
+    sees_batches = True
+
+    def read_batch(self, indices: list[int]) -> list[Any] | None:
+        with self.turns, contextlib.suppress(Exception):  # Reading one at a time will show where.
+            items = list(map(elements.own_copy, self.source.__getitems__(indices)))
+            return items if len(items) == len(indices) else None
+        return None
+
+
+class Store(Objects):
+    """An array in HDF5, Zarr or the like, where a slice costs little more than a row."""
+
+    def read_into(self, starts: Array, run: int, columns: list[Array]) -> bool:
+        try:
+            self._read(starts, run, columns[0])
+        except Exception:  # Reading one at a time will show where.
+            return False
+        return True
+
+    def read_batch(self, indices: list[int]) -> list[Any] | None:
+        rows = np.empty((len(indices), 1, *self.source.shape[1:]), self.source.dtype)
+        return list(rows[:, 0]) if self.read_into(np.array(indices), 1, [rows]) else None
+
+    def _read(self, starts: Array, run: int, result: Array) -> None:
+        """Rows in one chunk are read together, with any between, since all are decompressed."""
+        source, order = self.source, np.argsort(starts, kind="stable")
+        chunk = (getattr(source, "chunks", None) or [1])[0]
+        chunk, ordered = chunk if isinstance(chunk, int) else 1, starts[order]
+        is_apart = ordered[1:] // chunk > (ordered[:-1] + run) // chunk
+        is_apart |= np.diff(ordered // max(_SPAN_BYTES // max(result[0, 0].nbytes, 1), chunk)) > 0
+        edges, rows = [0, *(np.flatnonzero(is_apart) + 1).tolist(), len(starts)], ordered.tolist()
+        wide = result if result.dtype == source.dtype else np.empty(result.shape, source.dtype)
+        with self.turns:
+            for first, end in itertools.pairwise(edges):
+                span = np.asarray(source[rows[first] : rows[end - 1] + run])
+                if span.shape != (rows[end - 1] + run - rows[first], *result.shape[2:]):
+                    raise ValueError("its slices are not its rows")
+                if end - first == 1:
+                    wide[order[first]] = span
+                else:
+                    wide[order[first:end]] = windows_of(span, run)[ordered[first:end] - rows[first]]
+        narrow_into(result, wide, self)
+
+
+def step_for(source: Any, threads: int) -> Step:
+    if callable(getattr(source, "__getitems__", None)):
+        return Batches(source, threads)
+    return (Store if _is_store(source) else Objects)(source, threads)
+
+
+def _is_store(source: Any) -> bool:
+    dtype, shape = getattr(source, "dtype", None), getattr(source, "shape", None)
+    if not isinstance(dtype, np.dtype) or not isinstance(shape, tuple) or not is_numeric(dtype):
+        return False
+    first = source[0]
+    return getattr(first, "shape", None) == shape[1:] and getattr(first, "dtype", None) == dtype

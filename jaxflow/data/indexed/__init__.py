@@ -1,1 +1,0 @@
-"""Operators with a length and random access. They know nothing of `Dataset`."""

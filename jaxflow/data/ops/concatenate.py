@@ -1,0 +1,81 @@
+"""One dataset after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.data.core import segments
+from jaxflow.data.core.indexed import Plan, Request
+from jaxflow.data.core.metadata import derive
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.segments import Segments
+from jaxflow.data.core.stream import (
+    Pipeline,
+    Pulled,
+    Records,
+    Stream,
+    derive_stream,
+    gather,
+    int32,
+    iota,
+    tree_select,
+)
+from jaxflow.data.core.wide import u64
+from jaxflow.data.handles.recipe import Built, stage
+from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind
+
+
+@pytree
+class Concatenate(Choice):
+    def locate(self, request: Request) -> Plan:
+        request, xp = request.unbroken(), request.xp
+        chosen, parts, start = xp.full(request.index.shape, -1, jnp.int32), [], 0
+        for operator in self.inputs:
+            chosen += (request.index >= u64(start)).astype(jnp.int32)
+            within = xp.maximum(request.index, u64(start)) - u64(start)
+            parts.append(operator.locate(request.at(xp.minimum(within, u64(operator.size - 1)))))
+            start += operator.size
+        return self.planned(chosen, parts)
+
+    def segments(self) -> Segments:
+        return segments.chain([operator.segments() for operator in self.inputs], self.size)
+
+
+@pytree
+class StreamConcatenate(Joined):
+    def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
+        block, count, states, fault = self.blank(capacity), int32(), [], int32()
+        for each, own in zip(self.inputs, state, strict=True):
+            part = each.pull(own, epoch, jnp.where(fault == 0, requested - count, 0), capacity)
+            block = tree_select(
+                iota(capacity) < count, block, gather(part.block, iota(capacity) - count)
+            )
+            count, fault = count + part.count, jnp.maximum(fault, part.fault)
+            states.append(part.state)
+        return Pulled(block, count, states, fault)
+
+    def records(self, state: Any, epoch: int) -> Records:
+        states = list(state)
+        for number, each in enumerate(self.inputs):
+            for record, inner in each.records(state[number], epoch):
+                states[number] = inner
+                yield record, tuple(states)
+
+
+def build(pipelines: Sequence[Pipeline]) -> Built:
+    verb, inputs = "concatenate", of_one_kind(pipelines)
+    changes = common_element(verb, inputs)
+    for number, each in enumerate(inputs[:-1]):
+        if each.meta.endless:
+            raise ValueError(
+                f"concatenate: input {number} is endless, so those after it would never be "
+                "reached. Put it last, limit it with take, or interleave the inputs with mix."
+            )
+    changes |= {"size": sum(each.size for each in inputs), "endless": inputs[-1].meta.endless}
+    last = stage(verb, inputs=len(inputs))
+    if isinstance(inputs[0], Stream):
+        fields = derive_stream(verb, inputs, has_boundaries=len(inputs) > 1, **changes)
+        return StreamConcatenate(*fields, tuple(inputs)), last
+    return Concatenate(derive(verb, inputs, **changes), tuple(x for x in inputs if x.size)), last

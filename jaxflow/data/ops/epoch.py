@@ -1,0 +1,49 @@
+"""One pass of `repeat`, alone."""
+
+from typing import Any
+
+import jax
+
+from jaxflow.data.core import leaks, wide
+from jaxflow.data.core.arguments import integer_scalar
+from jaxflow.data.core.indexed import Plan, Request, Unary
+from jaxflow.data.core.metadata import Lineage, derive
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Records, Stream, derive_stream
+from jaxflow.data.handles.recipe import Built, stage
+
+
+@pytree
+class Epoch(Unary):
+    number: jax.Array
+
+    def locate(self, request: Request) -> Plan:
+        epoch = request.xp.broadcast_to(wide.unpack(self.number, request.xp), request.index.shape)
+        return self.upstream.locate(request.at(request.index, epoch=epoch))
+
+
+@pytree
+class StreamEpoch(Chained):
+    number: jax.Array
+    passes_records = True
+
+    def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
+        return self.upstream.pull(state, self.number, requested, capacity)
+
+    def records(self, state: Any, epoch: int) -> Records:
+        return self.upstream.records(state, wide.int_of(self.number))
+
+
+def build(upstream: Pipeline, n: Any) -> Built:
+    words = jax.device_put(wide.words_of(integer_scalar("epoch", "n", n)))
+    if Lineage.REPEATED in upstream.meta.lineage:
+        raise ValueError(
+            "epoch: this dataset already repeats, so it is unclear which pass is meant. "
+            "Call epoch(n) in place of repeat, as in ds.shuffle(key).epoch(n)."
+        )
+    leaks.require_fixed_members("epoch", upstream.meta)
+    changes: Any = {"loses": Lineage.VARIES | Lineage.RESHUFFLES, "marks": ()}
+    last = stage("epoch", n=words)
+    if isinstance(upstream, Stream):
+        return StreamEpoch(*derive_stream("epoch", [upstream], **changes), upstream, words), last
+    return Epoch(derive("epoch", [upstream], **changes), upstream, words), last

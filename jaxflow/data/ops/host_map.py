@@ -1,0 +1,291 @@
+"""A Python function, applied to each element on the host."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.data.core import hashing, wide
+from jaxflow.data.core.arguments import Key, function, key_words, whole_number
+from jaxflow.data.core.faults import Stopped, error_for
+from jaxflow.data.core.indexed import Lookup, Operator, Plan, Request, Unary, rows_at
+from jaxflow.data.core.metadata import (
+    UNDECODED,
+    Lineage,
+    Node,
+    derive,
+    inputs_of,
+    map_inputs,
+    nodes_of,
+    require_decoded,
+    yields_records,
+)
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Record, evaluate
+from jaxflow.data.core.spec import Spec
+from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Records, Stream, count_of, int32
+from jaxflow.data.handles.recipe import Built, Recipe, keyed_stage, stage
+from jaxflow.data.host import elements, loading
+from jaxflow.data.host.collating import Collator, cache_of, steps_of
+from jaxflow.data.host.functions import HostFunction, MaskingFunction
+from jaxflow.data.host.iterable import FromIterable, probing
+from jaxflow.data.host.loading import SCALAR, FromDevice, HostOperator
+from jaxflow.data.host.staging import host_call
+from jaxflow.data.host.streams import Calling, HostStream, Ports, StagedStream, detached_stream
+from jaxflow.data.host.workers import Pool
+from jaxflow.data.ops.shared.in_order import InOrder, as_stream
+from jaxflow.data.ops.shuffle import RecordBuffer
+from jaxflow.errors import ReadError
+
+_SEEDS = 256
+
+
+@pytree
+class HostMap(HostOperator, Unary):
+    step: HostFunction = static()
+    key: jax.Array | None
+    moves_rows = False
+
+    def locate(self, request: Request) -> Plan:
+        each, seeds = request.each(), None
+        if self.key is not None:
+            secret = hashing.secret(self.key, hashing.Purpose.HOST_MAP, each.epoch)
+            seeds = hashing.element_key(secret, hashing.unsharded(each.index, self.meta.shard))
+        return Lookup.of(each, (self.upstream.locate(each), seeds))
+
+    def records(self, plan: Plan) -> list[Record]:
+        (inner, words), step, identities = plan.inner, self.step, loading.numbers(plan.identity)
+        seeds = itertools.repeat(None) if words is None else loading.numbers(words)
+        inputs = zip(self.upstream.records(inner), identities, seeds, strict=False)
+        return [Record(step, x, x.position, identity, seed) for x, identity, seed in inputs]
+
+
+@pytree
+class StreamHostMap(Chained):
+    """The state is the position, and then the input's. An iterable's own position serves too."""
+
+    step: HostFunction = static()
+    key: jax.Array | None
+    counts: bool = static()
+
+    def start(self) -> Any:
+        return (wide.zero(), self.upstream.start()) if self.counts else self.upstream.start()
+
+    def reads(self, state: Any) -> jax.Array:
+        return jnp.zeros((), jnp.uint32)
+
+    def seeds(self, key: Any, epoch: int, start: int) -> Iterator[int | None]:
+        if key is None:
+            return itertools.repeat(None)
+        purpose, words, shard = hashing.Purpose.HOST_MAP, wide.words_of, self.meta.shard
+        blocks = (
+            hashing.draws(key, purpose, words(epoch), words(first), _SEEDS, shard, np)
+            for first in itertools.count(start, _SEEDS)
+        )
+        return itertools.chain.from_iterable(map(loading.numbers, blocks))
+
+
+@pytree
+class RecordMap(HostStream, StreamHostMap):
+    """Over records, which stay undecoded until they are collated."""
+
+    def element_bytes(self) -> int:
+        return self.meta.spec.nbytes
+
+    def records(self, state: Any, epoch: int) -> Records:
+        step, counts = self.step, self.counts
+        position = count_of(state[0] if counts else state)
+        inputs = self.upstream.records(state[1] if counts else state, epoch)
+        for (record, inner), seed in zip(
+            inputs, self.seeds(self.key, epoch, position), strict=False
+        ):
+            place = position if record.position < 0 else record.position
+            position += 1
+            yield Record(step, record, place, 0, seed), (position, inner) if counts else inner
+
+
+@pytree
+class BlockMap(Calling, StreamHostMap):
+    """Over a stream on the device, whose blocks are brought to the host and back."""
+
+    port: int | None = static(default=None)
+
+    def _chain(self) -> list["BlockMap"]:
+        """It and the host_maps straight before it, which hand objects to one another."""
+        return [self, *self.upstream._chain()] if isinstance(self.upstream, BlockMap) else [self]
+
+    def reads(self, state: Any) -> jax.Array:
+        return self.upstream.reads(state[1])
+
+    def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
+        require_decoded("reading", self.meta)
+        chain, position = self._chain(), state[0]
+        for _ in chain:
+            state = state[1]
+        inputs, count, state, fault = chain[-1].upstream.pull(state, epoch, requested, capacity)
+        shapes = self.meta.spec.tree(capacity), SCALAR, SCALAR
+        arguments = jax.lax.stop_gradient(([x.key for x in chain], position, epoch, inputs, count))
+        if self.port is not None:
+            block, count, failed = host_call(self.port, shapes, *arguments)
+        else:
+            answer = functools.partial(_in_callback, jax.tree.map(lambda _: None, self))
+            block, count, failed = jax.pure_callback(
+                answer, shapes, *arguments, vmap_method="sequential"
+            )
+        for _ in chain:
+            state = wide.plus(position, count), state
+        return Pulled(block, count, state, jnp.where(failed > 0, failed, fault))
+
+    def answer(
+        self, pool: Pool, keys: Any, position: Any, epoch: Any, inputs: Any, count: Any
+    ) -> Any:
+        start, epoch, spec = wide.int_of(position), wide.int_of(epoch), self.meta.spec
+        values = loading.unstacked(rows_at(inputs, slice(int(count))))
+        records = [loading.from_device(value, n) for n, value in enumerate(values, start)]
+        for each, key in reversed(list(zip(self._chain(), keys, strict=True))):
+            seeded = zip(records, each.seeds(key, epoch, start), strict=False)
+            records = [
+                Record(each.step, x, x.position, epoch << 64 | x.position, s) for x, s in seeded
+            ]
+        collator, columns = Collator(self), elements.blank(spec, len(jax.tree.leaves(inputs)[0]))
+        count, error = collator.collate(records, columns, pool, remember=True)
+        fault = collator.cache.fault_for(error) if error else 0
+        return jax.tree.unflatten(spec.structure, columns), int32(count), int32(fault)
+
+    def detached(self, ports: Ports) -> Stream:
+        ports.append(lambda: self.answer)
+        changes: Any = {"step": None, "port": len(ports) - 1}
+        return dataclasses.replace(self, upstream=detached_stream(self.upstream, ports), **changes)
+
+    def over_records(self) -> Node:
+        """Numbers go back to the device, but other objects must stay on the host."""
+        if Lineage.UNDECODED not in self.meta.lineage:
+            return StreamFromDevice(self.meta, self.source_info, self)
+        return RecordMap(
+            self.meta, self.source_info, _as_records(self.upstream), self.step, self.key, True
+        )
+
+
+def _in_callback(block_map: BlockMap, *arguments: Any) -> Any:
+    with Pool() as pool:
+        return block_map.answer(pool, *jax.tree.map(np.asarray, arguments))
+
+
+@pytree
+class StreamFromDevice(Chained):
+    """A stream of arrays as records, for a host_map that gets other records beside them."""
+
+    def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
+        raise NotImplementedError("only a host_map reads it")
+
+    def records(self, state: Any, epoch: int) -> Records:
+        staged = StagedStream(self.upstream)
+        while True:  # One at a time, since the state after each is needed.
+            with Pool() as pool:
+                block, count, state, fault = staged.pull(state, epoch, 1, 1, pool)
+            if not count:
+                if fault:
+                    raise Stopped(int(fault))
+                return
+            yield loading.from_device(loading.unstacked(block)[0], -1), state
+
+
+def _as_records(node: Any) -> Any:
+    """The input of a host_map, with whatever computes on the device marked as such."""
+    if isinstance(node, HostOperator | HostStream):
+        return node
+    if isinstance(node, Operator):
+        return map_inputs(_as_records, node) if node.passes_records else FromDevice(node.meta, node)
+    if not (yields_records(node) or isinstance(node, InOrder)):
+        return StreamFromDevice(node.meta, node.source_info, node)
+    node = node.over_records()
+    return node if isinstance(node, HostStream) else map_inputs(_as_records, node)
+
+
+def _unshuffled(node: Any) -> Any:
+    """Any record tells the shapes, so no buffer need be filled for them."""
+    return (
+        _unshuffled(node.upstream)
+        if isinstance(node, RecordBuffer)
+        else map_inputs(_unshuffled, node)
+    )
+
+
+def _first_value(node: Any) -> Any:
+    """Under on_error="mask", the first that is not masked, if there is one."""
+    if isinstance(node, BlockMap):
+        chain = node._chain()
+        base = chain[-1].upstream
+        node = StreamFromDevice(base.meta, base.source_info, base)
+        for each in reversed(chain):
+            node = RecordMap(each.meta, each.source_info, node, each.step, each.key, True)
+    stream, value = as_stream(node) if isinstance(node, Operator) else _unshuffled(node), None
+    with probing(stream), jax.core.eval_context():
+        try:
+            for record, _ in stream.records(stream.start(), 0):
+                (value,) = evaluate([record])
+                if type(value) is ReadError:
+                    raise value
+                if not isinstance(node.step, MaskingFunction) or node.step.last_was_real:
+                    return value
+        except Stopped as stop:
+            errors = (cache_of(step).errors.get(stop.fault) for step in steps_of(node))
+            raise next(filter(None, errors), None) or error_for("host_map", stop.fault, 0) from None
+    elements.require_an_element("host_map", value is not None)
+    raise ReadError("host_map: every element fails, as the log shows. Check the function and data.")
+
+
+def build(
+    upstream: Pipeline,
+    recipe: Recipe,
+    f: Any,
+    key: Key | None,
+    on_error: Any,
+    threads: Any,
+    executor: Any,
+) -> Built:
+    verb, f = "host_map", function("host_map", "f", f)
+    threads = None if threads is None else whole_number(verb, "threads", threads, minimum=1)
+    if on_error not in ("raise", "mask"):
+        raise ValueError(f"host_map: on_error is {on_error!r:.60}. Pass 'raise' or 'mask'.")
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            f"host_map: executor is {executor!r:.60}. Pass a concurrent.futures.Executor, such as "
+            "ProcessPoolExecutor()."
+        )
+    words = None if key is None else key_words(verb, key)
+    last = stage(verb, f) if key is None else keyed_stage(recipe, verb, f, key, words)
+    elements.require_an_element(verb, upstream.size)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((upstream, words))):
+        raise TypeError(
+            "host_map: it runs f now, for the shapes, but its key or its input is traced. Call it "
+            "outside jit and vmap, and pass the dataset in."
+        )
+    step = HostFunction(f, threads, executor)
+    if on_error == "mask":
+        step = MaskingFunction(
+            min(x.size for x in nodes_of(upstream) if not inputs_of(x)), f, threads, executor
+        )
+
+    def mapped(spec: Spec, lineage: Lineage) -> Pipeline:
+        lineage |= Lineage.NONE if key is None else Lineage.VARIES
+        meta = derive(verb, [upstream], spec=spec, computes=False)._replace(lineage=lineage)
+        if isinstance(upstream, Operator):
+            return HostMap(meta, _as_records(upstream), step, words)
+        if isinstance(upstream, BlockMap) or not yields_records(upstream):
+            return BlockMap(meta, upstream.source_info, upstream, step, words, True)
+        is_direct = isinstance(upstream, FromIterable) or not getattr(upstream, "counts", True)
+        return RecordMap(
+            meta, upstream.source_info, _as_records(upstream), step, words, not is_direct
+        )
+
+    first = _first_value(mapped(UNDECODED, upstream.meta.lineage))
+    if isinstance(step, MaskingFunction):
+        first = step.shaped_like(first)
+    return mapped(*elements.described(first, upstream.meta.lineage)), last

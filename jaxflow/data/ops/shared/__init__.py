@@ -1,0 +1,1 @@
+"""Operators and helpers that several verbs are built from."""

@@ -1,0 +1,76 @@
+"""Reads blocks from a stream until an operator has enough, and gives back what it did not use."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow._loop import loop
+from jaxflow.data.core.budget import block_length
+from jaxflow.data.core.metadata import Lineage
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.stream import Stream, int32, tree_select
+
+_BLOCK_BYTES = 2**18  # Blocks that stay in cache.
+_MAX_BLOCK = 2**13
+
+
+class Progress(NamedTuple):
+    work: Any
+    """Whatever the operator is building."""
+    ask: jax.Array
+    """How many elements it could use next; 0 once it has had enough."""
+
+
+def input_capacity(upstream: Stream, wanted: int) -> int:
+    return block_length(
+        _BLOCK_BYTES, upstream.element_bytes(), min(wanted, upstream.size, _MAX_BLOCK)
+    )
+
+
+class _Loop(NamedTuple):
+    progress: Progress
+    state: Any
+    fault: jax.Array
+    rewinding: jax.Array
+    allowance: jax.Array
+
+
+def consume(
+    upstream: Stream,
+    state: Any,
+    epoch: jax.Array,
+    capacity: int,
+    start: Progress,
+    use: Callable[[Any, Element, jax.Array, jax.Array], tuple[Progress, jax.Array]],
+    least: jax.Array,
+) -> tuple[Any, Any, jax.Array]:
+    """Calls `use(work, block, count, reads)`, which also says how many elements it finished with.
+
+    That is all of them unless it has had enough, which takes about `least`, or more. Returns the
+    work, the input's state after the finished elements, and its fault if that cut the work short.
+    """
+
+    def step(before: _Loop) -> _Loop:
+        (work, ask), state, _, rewinding, allowance = before
+        ask = jnp.minimum(ask, allowance)
+        block, count, after, fault = upstream.pull(state, epoch, ask, capacity)
+        reads = upstream.reads(after) - upstream.reads(state)
+        (work, more), used = use(work, block, jnp.where(rewinding, 0, count), reads)
+        enough, short = more == 0, count < ask
+        fault, more = jnp.where(enough, 0, fault), jnp.where(short, 0, more)
+        allowance = jnp.minimum(2 * allowance, capacity) if on_host else allowance
+        if (skipped := upstream.skipped(state, used)) is not None:
+            return _Loop(Progress(work, more), skipped, fault, rewinding, allowance)
+        # Pulling just the used elements again, by this same loop, keeps one copy of the code.
+        rewinds = ~rewinding & enough & (used < ask)
+        progress = Progress(work, jnp.where(rewinds, used, more))
+        return _Loop(progress, tree_select(rewinds, state, after), fault, rewinds, allowance)
+
+    # On the device a whole block costs no more than a part, but the host reads each element.
+    on_host = Lineage.ON_HOST in upstream.meta.lineage
+    allowance = jnp.clip(least, 1, capacity) if on_host else int32(capacity)
+    first = _Loop(start, state, int32(), jnp.zeros((), bool), allowance)
+    last = loop(lambda x: x.progress.ask > 0, step, first)
+    return last.progress.work, last.state, last.fault

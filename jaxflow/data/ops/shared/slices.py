@@ -1,0 +1,69 @@
+"""Evenly spaced elements, of indexed data and of a stream."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.data.core import wide
+from jaxflow.data.core.indexed import Plan, Request, Unary
+from jaxflow.data.core.metadata import derive
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.segments import Segments
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.stream import Pipeline, Records, Stream, bound, count_of, derive_stream
+from jaxflow.data.core.wide import u64
+from jaxflow.data.ops.shared.compaction import Compaction
+
+
+@pytree
+class Slice(Unary):
+    start: int = static()
+    spacing: int = static(default=1)
+
+    def locate(self, request: Request) -> Plan:
+        index = request.index * u64(self.spacing) + u64(self.start)
+        stride = request.stride * self.spacing if (request.run or 1) > 1 else 1
+        return self.upstream.locate(request.at(index, stride=stride))
+
+    def segments(self) -> Segments:
+        if self.spacing > 1:
+            return self.segments_lost_by("shard")
+        return self.upstream.segments().slice(self.start, self.start + self.size)
+
+
+@pytree
+class Stride(Compaction):
+    first: int = static()
+    spacing: int = static()
+
+    @property
+    def search_limit(self) -> None:
+        return None
+
+    def entries(
+        self, block: Element, position: jax.Array, capacity: int
+    ) -> tuple[Element, jax.Array]:
+        with wide.arithmetic():
+            index = wide.unpack(position) + jnp.arange(capacity, dtype=jnp.uint64)
+            on_step = jax.lax.rem(index, u64(self.spacing)) == u64(self.first % self.spacing)
+            return block, (index >= u64(self.first)) & on_step
+
+    passes_records = True
+
+    def records(self, state: Any, epoch: int) -> Records:
+        numbered = enumerate(self.upstream.records(state[2], epoch), count_of(state[0]))
+        for index, (record, inner) in numbered:
+            if index >= self.first and (index - self.first) % self.spacing == 0:
+                yield record, (index + 1, 0, inner)
+
+
+def every(verb: str, upstream: Pipeline, first: int, spacing: int, **changes: Any) -> Pipeline:
+    def length(size: int) -> int:
+        return len(range(first, size, spacing))
+
+    if isinstance(upstream, Stream):
+        fields = derive_stream(verb, [upstream], size=bound(upstream, length), **changes)
+        return Stride(*fields, upstream, first, spacing)
+    meta = derive(verb, [upstream], size=length(upstream.size), **changes)
+    return Slice(meta, upstream, min(first, upstream.size), spacing)

@@ -1,0 +1,102 @@
+"""Tuples of elements at the same position."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.data.core import leaks, segments
+from jaxflow.data.core.faults import Fault, Stopped
+from jaxflow.data.core.indexed import Operator, Plan, Request
+from jaxflow.data.core.metadata import ENDLESS_REMEDY, derive
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.records import Record, zipped
+from jaxflow.data.core.segments import Segments
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.stream import Pipeline, Pulled, Records, Stream, derive_stream
+from jaxflow.data.handles.recipe import Built, stage
+from jaxflow.data.ops.shared.joining import Joined, of_one_kind
+
+
+@pytree
+class Zip(Operator):
+    inputs: tuple[Operator, ...]
+
+    def locate(self, request: Request) -> Plan:
+        return [operator.locate(request) for operator in self.inputs]
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        return tuple(x.assemble(part, axes) for x, part in zip(self.inputs, plan, strict=True))
+
+    def segments(self) -> Segments:
+        return segments.overlay([operator.segments() for operator in self.inputs], self.size)
+
+    passes_records = True
+
+    def records(self, plan: Plan) -> list[Record]:
+        columns = (x.records(part) for x, part in zip(self.inputs, plan, strict=True))
+        return list(map(zipped, zip(*columns, strict=True)))
+
+
+@pytree
+class StreamZip(Joined):
+    def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
+        parts = [
+            x.pull(own, epoch, requested, capacity)
+            for x, own in zip(self.inputs, state, strict=True)
+        ]
+        count = functools.reduce(jnp.minimum, (part.count for part in parts))
+        # Endless inputs follow the finite ones, and what they meet after that does not matter.
+        finite = [p for p, x in zip(parts, self.inputs, strict=True) if not x.meta.endless]
+        level = jnp.stack([(p.count == count) & (p.fault == 0) for p in finite or parts])
+        ends = level.all() if finite else level.any()  # An endless input may prove to be empty.
+        faults = jnp.stack([jnp.where(part.count == count, part.fault, 0) for part in parts]).max()
+        fault = jnp.where(ends, 0, jnp.where(faults > 0, faults, Fault.UNEQUAL_LENGTHS.value))
+        return Pulled(tuple(p.block for p in parts), count, [p.state for p in parts], fault)
+
+    def records(self, state: Any, epoch: int) -> Records:
+        inputs = [x.records(own, epoch) for x, own in zip(self.inputs, state, strict=True)]
+        finite = [n for n, each in enumerate(self.inputs) if not each.meta.endless]
+        while True:
+            parts = {n: next(inputs[n], None) for n in finite}
+            if finite and not any(parts.values()):
+                return
+            row = [parts[n] if n in parts else next(each, None) for n, each in enumerate(inputs)]
+            if not all(row):
+                if finite:
+                    raise Stopped(Fault.UNEQUAL_LENGTHS)
+                return
+            records, states = zip(*filter(None, row), strict=True)
+            yield zipped(records), states
+
+
+def build(pipelines: Sequence[Pipeline]) -> Built:
+    return side_by_side("zip", pipelines), stage("zip", inputs=len(pipelines))
+
+
+def side_by_side(verb: str, pipelines: Sequence[Pipeline]) -> Pipeline:
+    inputs = tuple(of_one_kind(pipelines))
+    metas, size = [each.meta for each in inputs], min(each.size for each in inputs)
+    lengths = [meta.size for meta in metas if not meta.endless]
+    changes: dict[str, Any] = {
+        "size": size,
+        "endless": not lengths,
+        "spec": Spec.of(tuple(meta.spec.tree() for meta in metas)),
+        "marks": leaks.zipped_marks(metas),
+        "computes": False,
+    }
+    if isinstance(inputs[0], Stream):
+        return StreamZip(*derive_stream(verb, inputs, **changes), inputs)
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"zip: the lengths {lengths} differ, so some elements would be lost. "
+            f"Call take({min(lengths)}) on the longer inputs, or repeat() on the shorter."
+        )
+    if lengths and size < lengths[0]:
+        raise ValueError(
+            f"zip: an endless input can count only {size:,} of the {lengths[0]:,} elements "
+            f"needed. {ENDLESS_REMEDY}"
+        )
+    return Zip(derive(verb, inputs, **changes), inputs)

@@ -1,0 +1,145 @@
+"""Reads indexed data, whose state is a position alone."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow._elementwise import row
+from jaxflow.data.core import ends, planning, wide
+from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
+from jaxflow.data.core.indexed import only_where
+from jaxflow.data.core.placing import placed_for, replicate
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.stream import int32, iota, zeros
+from jaxflow.data.handles import encoding
+from jaxflow.data.read.base import Block, Reader, fetch, shown
+from jaxflow.errors import OutOfRangeError
+
+# Enough steps to make planning vectorise, and few enough that their plans stay in cache.
+_PLAN_BYTES, _MAX_LOOP_BLOCK = 2**16, 256
+_BLOCK_OPERATIONS = 128  # A block for Python is unrolled, and this bounds its compile time.
+
+
+class State(NamedTuple):
+    """A position in a dataset: nine bytes, and no data. Get one from `Dataset.init`."""
+
+    position: jax.Array
+    """How many elements have been consumed, as high and low uint32 words."""
+    overrun: jax.Array
+    """Whether compiled code asked for an element past the end."""
+
+    def __repr__(self) -> str:
+        return shown(self, "overrun")
+
+
+@pytree
+class IndexedReader(Reader):
+    def start(self) -> State:
+        return self.state_at(0)
+
+    def state_at(self, position: int) -> State:
+        return State(*replicate((wide.words_of(position), np.False_), self.pipeline.sharding))
+
+    def require_state(self, verb: str, state: Any) -> None:
+        if not isinstance(state, State):
+            raise TypeError(
+                f"{verb}: state has type {type(state).__name__}. Pass what init() returned, or the "
+                "second result of next or fold; from_string_handle turns a handle into one."
+            )
+        if np.shape(state.position) != (2,) or state.position.dtype != np.uint32:
+            raise ValueError(
+                f"{verb}: the state's position is {jax.typeof(state.position)}, where uint32[2] "
+                "was expected. Use a batch of states only under vmap or pmap."
+            )
+
+    def advance(self, state: State, requested: Any, capacity: int) -> tuple[Block, Any, State]:
+        meta = self.pipeline.meta
+        left = jnp.where(state.overrun, int32(), wide.until(meta.size, state.position))
+        count, plans = jnp.minimum(requested, left), None
+        if meta.size:
+            plans = planning.plan_from(self.pipeline, state.position, capacity)
+            plans = only_where(iota(capacity) < count, plans)
+        overrun = state.overrun | ((count < requested) & meta.endless)
+        return plans, count, State(wide.plus(state.position, count), overrun)
+
+    def element(self, block: Block, place: Any) -> Element:
+        if not self.pipeline.size:  # A stand-in, for the caller to hide.
+            return row(zeros(self.pipeline.meta.spec, 1), 0)
+        return self.pipeline.assemble(row(block, place), 0)
+
+    def overrun(self, state: State, is_past_end: jax.Array) -> State:
+        return State(state.position, is_past_end)
+
+    def is_done(self, state: State) -> jax.Array:
+        if self.pipeline.meta.endless:
+            return jnp.asarray(state.overrun)
+        return (wide.until(self.pipeline.size, state.position) == 0) | state.overrun
+
+    def loop_capacity(self) -> int:
+        size = self.pipeline.size
+        nbytes = planning.plan_bytes(self.compiled.pipeline) if size else 0
+        return block_length(_PLAN_BYTES, nbytes, min(size, _MAX_LOOP_BLOCK))
+
+    def unrolled_capacity(self) -> int:
+        cost, size = planning.cost(self.compiled.pipeline), self.pipeline.size
+        count = block_length(_BLOCK_OPERATIONS, cost.operations, min(size, MAX_BLOCK))
+        return block_length(BLOCK_BYTES, cost.nbytes, count)
+
+    def locate_shard(self, held: None, index: jax.Array, shards: int) -> tuple[Block, Any, None]:
+        block = self.advance(State(index, jnp.zeros((), bool)), int32(1), 1)[0]
+        return block, wide.words_of(self.pipeline.size), None
+
+    @property
+    def length(self) -> int:
+        return self.pipeline.size
+
+    def position(self, verb: str, state: State) -> int:
+        self.require_state(verb, state)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in state):
+            raise TypeError(f"{verb}: the state is traced. Return it from the compiled code first.")
+        position, meta = wide.int_of(state.position), self.pipeline.meta
+        if np.asarray(state.overrun):
+            raise ends.overran(verb, meta.size, meta.endless)
+        if position > meta.size:
+            raise OutOfRangeError(
+                f"{verb}: the state is at element {position:,}, but this dataset has "
+                f"{meta.size:,}. Use a state with the dataset that it came from."
+            )
+        return position
+
+    def peek(self, verb: str, state: State) -> tuple[Element, State] | None:
+        if self.position(verb, state) == self.length:
+            return None
+        return fetch(self, placed_for(self.pipeline, state))
+
+    def counted(self, verb: str, position: int, requested: int, after: State) -> int:
+        return min(requested, self.length - position)
+
+    def moved(self, state: State, position: int, count: int) -> State:
+        return self.state_at(position + count)
+
+    def restore(self, contents: encoding.Contents) -> State:
+        return self.state_at(contents.position)
+
+    def element_at(self, index: int | jax.Array) -> Element:
+        size, endless = self.length, self.pipeline.meta.endless
+        lowest = 0 if endless else -size
+        if not isinstance(index, int):
+            return fetch(self, _state_at_traced(index, lowest))[0]
+        if not lowest <= index < size:
+            extent = f"only the first {size:,} can be counted" if endless else f"it has {size:,}"
+            raise OutOfRangeError(f"This dataset has no element {index:,}: {extent}.")
+        return self.next(State(wide.words_of(index % size), np.False_))[0]  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _state_at_traced(index: jax.Array, lowest: int) -> State:
+    with wide.arithmetic():
+        signed = index.astype(jnp.int64)
+        # An index below `lowest` stays negative, which as uint64 is past any end.
+        position = jnp.where(index < 0, signed - np.int64(lowest), signed).astype(jnp.uint64)
+        return State(wide.pack(position), jnp.zeros((), bool))

@@ -1,0 +1,203 @@
+"""Reads a stream, whose state holds its operators' counters, carries and buffers."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow._elementwise import is_key, row
+from jaxflow._programs.compiling import bounded_jit
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
+from jaxflow.data.core.faults import Fault, error_for
+from jaxflow.data.core.metadata import nodes_of
+from jaxflow.data.core.placing import placed_for, replicate
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.stream import int32
+from jaxflow.data.core.wide import u64
+from jaxflow.data.handles import encoding, stream_state
+from jaxflow.data.ops.shuffle import RecordBuffer
+from jaxflow.data.read.agreement import require_agreement, spans_all_processes
+from jaxflow.data.read.base import Block, Reader, fetch, shown
+
+_FOLD_BYTES = 2**20
+
+
+_MAX_FOLD_BLOCK = 1024
+
+
+class StreamState(NamedTuple):
+    """A position in a stream, with all that it holds there. Get one from `Dataset.init`."""
+
+    position: jax.Array
+    """How many elements have been consumed, as high and low uint32 words."""
+    fault: jax.Array
+    """0, or why compiled code could not go on."""
+    held: Any
+    """The operators' counters, carries and buffers."""
+
+    def __repr__(self) -> str:
+        arrays = [leaf for leaf in jax.tree.leaves(self.held) if hasattr(leaf, "dtype")]
+        return shown(self, "failed", f", holding {Spec.of(arrays).nbytes:,} bytes")
+
+
+@pytree
+class StreamReader(Reader):
+    def start(self) -> StreamState:
+        return placed_for(self.pipeline, _start(self.compiled))
+
+    @functools.cached_property
+    def _state_spec(self) -> Spec:
+        return Spec.of(_start.eval_shape(self.compiled))
+
+    def require_state(self, verb: str, state: Any) -> None:
+        if not isinstance(state, StreamState):
+            raise TypeError(
+                f"{verb}: state has type {type(state).__name__}. Pass what this stream's init() "
+                "returned, or the second result of next or fold; from_string_handle reads a handle."
+            )
+        if (given := Spec.of(state)) != (own := self._state_spec):
+            raise ValueError(
+                f"{verb}: the state is {given!s:.300}, but this stream's is {own!s:.300}. Use a "
+                "state with the dataset that it came from, and a batch of them only under vmap."
+            )
+
+    def advance(self, state: StreamState, requested: Any, capacity: int) -> tuple[Block, Any, Any]:
+        requested = jnp.where(state.fault == 0, requested, 0)
+        epoch = jnp.asarray(wide.zero())
+        block, count, held, fault = self.pipeline.pull(state.held, epoch, requested, capacity)
+        fault = jnp.where(state.fault == 0, fault, state.fault)
+        return block, count, StreamState(wide.plus(state.position, count), fault, held)
+
+    def element(self, block: Block, place: Any) -> Element:
+        return self.pipeline.delivered(row(block, place))
+
+    def overrun(self, state: StreamState, is_past_end: jax.Array) -> StreamState:
+        fault = jnp.where(is_past_end & (state.fault == 0), Fault.OVERRUN.value, state.fault)
+        return state._replace(fault=fault)
+
+    def is_done(self, state: StreamState) -> jax.Array:
+        """Only looking for the next element can tell."""
+        return fetch(self, state)[1].fault != 0
+
+    def capacity(self, nbytes: int, at_most: int) -> int:
+        stream = self.compiled.pipeline
+        return block_length(nbytes, stream.element_bytes(), min(stream.size, at_most))
+
+    def loop_capacity(self) -> int:
+        return self.capacity(_FOLD_BYTES, _MAX_FOLD_BLOCK)
+
+    def unrolled_capacity(self) -> int:
+        return self.capacity(BLOCK_BYTES, MAX_BLOCK)
+
+    def locate_shard(self, held: Any, index: jax.Array, shards: int) -> tuple[Block, Any, Any]:
+        """Each shard pulls a whole round, which shows it how far the stream reaches."""
+        block, _, after = self.advance(held, int32(shards), shards)
+        with wide.arithmetic():
+            own = (wide.unpack(index) % u64(shards)).astype(jnp.int32)
+        # A round that a fault cuts short is withheld from all, so that none goes on alone.
+        reached = jnp.where(after.fault == 0, after.position, np.uint32(0))
+        return jax.tree.map(lambda x: x[None], row(block, own)), reached, after
+
+    length = None
+
+    def position(self, verb: str, state: StreamState) -> int:
+        self.require_state(verb, state)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in state[:2]):
+            raise TypeError(f"{verb}: the state is traced. Return it from the compiled code first.")
+        self.raise_faults(verb, state)
+        return wide.int_of(state.position)
+
+    def raise_faults(self, verb: str, held: Any) -> None:
+        if (faults := np.asarray(held.fault).ravel()).any():
+            first = np.flatnonzero(faults)[0]
+            position = wide.int_of(np.asarray(held.position).reshape(-1, 2)[first])
+            raise self.error_for(verb, int(faults[first]), position)
+
+    def error_for(self, verb: str, fault: int, position: int) -> Exception:
+        return error_for(verb, fault, position)
+
+    def peek(self, verb: str, state: StreamState) -> tuple[Element, StreamState] | None:
+        self.position(verb, state)
+        element, after = fetch(self, placed_for(self.pipeline, state))
+        if np.asarray(after.fault) == Fault.OVERRUN:
+            return None
+        self.raise_faults(verb, after)
+        return element, after
+
+    def counted(self, verb: str, position: int, requested: int, after: StreamState) -> int:
+        if spans_all_processes(self.pipeline.sharding):
+            counters = [x for x in jax.tree.leaves(after) if x.size <= 2 and x.dtype.kind in "iu"]
+            require_agreement(verb, position, counters)
+        return wide.int_of(after.position) - position
+
+    def pull(self, state: StreamState, requested: int, capacity: int) -> tuple[Block, int, Any]:
+        """`advance`, from Python."""
+        block, count, after = _advance(
+            self, placed_for(self.pipeline, state), int32(requested), capacity
+        )
+        return block, int(count), after
+
+    def moved(self, state: StreamState, position: int, count: int) -> StreamState:
+        """Reads the elements again, since a state is known only where a block ends."""
+        while count and (taken := min(count, self._capacity)):
+            _, got, state = self.pull(state, taken, self._capacity)
+            count = count - taken if got == taken else 0
+        return placed_for(self.pipeline, state)
+
+    @functools.cached_property
+    def _capacity(self) -> int:
+        return self.unrolled_capacity()
+
+    def held_spec(self) -> Spec:
+        return self._state_spec
+
+    @functools.cached_property
+    def _record_buffers(self) -> list[RecordBuffer]:
+        return [node for node in nodes_of(self.pipeline) if isinstance(node, RecordBuffer)]
+
+    def save(self, held: Any) -> dict[str, Any]:
+        buffers = {"buffers": "positions"} if self._record_buffers else {}
+        return {"held": stream_state.encode(held), **buffers}
+
+    def stored_bytes(self) -> int:
+        elements = sum(x.buffer_size * x.meta.spec.nbytes for x in self._record_buffers)
+        return self._state_spec.nbytes + elements
+
+    def _holds_elements(self, record: dict[str, Any]) -> bool:
+        """Whether a handle has a buffer's elements where this stream keeps their positions."""
+        return bool(self._record_buffers) and "buffers" not in record
+
+    def restore(self, contents: encoding.Contents) -> StreamState:
+        if self._holds_elements(contents.record):
+            return self.moved(self.start(), 0, contents.position)
+        held = stream_state.decode(contents.record.get("held"), self._state_spec.tree().held)
+        state = StreamState(wide.words_of(contents.position), int32(), held)
+        return replicate(state, self.pipeline.sharding)
+
+    def restore_shards(self, record: dict[str, Any], positions: Sequence[int]) -> Any:
+        if not self._holds_elements(record):
+            return stream_state.decode(record.get("held"), self._state_spec.tree(len(positions)))
+        states = {position: self.moved(self.start(), 0, position) for position in set(positions)}
+        return stacked([states[position] for position in positions])
+
+
+@bounded_jit()
+def _start(reader: StreamReader) -> StreamState:
+    return StreamState(wide.zero(), int32(), reader.pipeline.start())
+
+
+@bounded_jit(3)
+def _advance(reader: StreamReader, state: StreamState, requested: Any, capacity: int) -> Any:
+    return reader.advance(state, requested, capacity)
+
+
+def stacked(trees: Sequence[Any]) -> Any:
+    def stack(*leaves: Any) -> Any:
+        return (jnp if is_key(leaves[0]) else np).stack(leaves)
+
+    return jax.tree.map(stack, *trees)
