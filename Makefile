@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 
-.PHONY: demo test lint docs bench peers
+.PHONY: demo test lint docs bench bench-wide peers
 
 demo: $(VENV)/.has-examples
 	$(VENV)/bin/python examples/forecast.py $(ARGS)
@@ -22,10 +22,13 @@ docs: $(VENV)/.has-docs
 bench: $(VENV)/.has-test
 	$(VENV)/bin/python -m benchmarks
 
+bench-wide: $(VENV)/.has-bench
+	$(VENV)/bin/python -m benchmarks.wide $(ARGS)
+
 # Apart, because TensorFlow and datarax need different protobuf versions. datarax needs
 # Python 3.12 or later; a peer that does not install is skipped by the benchmark.
 peers:
-	-$(PYTHON) -m venv .venv-tensorflow && .venv-tensorflow/bin/pip install -q -e '.[graphdef,tables]' pytest hypothesis tensorflow-cpu grain 'numpy<2.6'
+	-$(PYTHON) -m venv .venv-tensorflow && .venv-tensorflow/bin/pip install -q -e '.[bench,graphdef]' pytest hypothesis tensorflow-cpu grain array-record datasets 'numpy<2.6'
 	-$(PYTHON) -m venv .venv-datarax && .venv-datarax/bin/pip install -q -e . 'datarax>=0.1.17'
 
 $(VENV)/.has-%: pyproject.toml

@@ -9,6 +9,7 @@ nav:
   - datasets.md
   - streams.md
   - files.md
+  - host-data.md
   - training.md
   - resuming.md
   - devices.md

@@ -75,6 +75,34 @@ def rows_read():
     return {"read": sorted(seen[1:]), "total": int(result.carry)}
 
 
+def host_streams():
+    """Each process runs the whole of a stream, so one that reads it differently must not go on."""
+
+    def total(dropped=None, failing=None, read=jf.control.run):
+        def decode(n):
+            if n == failing:
+                raise OSError("unreadable here")
+            return -1 if n == dropped else n
+
+        rows = jf.data.from_iterable(range(100)).host_map(decode).filter(lambda x: x >= 0)
+        try:
+            if read is jf.data.MultiDeviceIterator:
+                return sum(int(np.asarray(x.value).sum()) for x in read(rows))
+            ds = rows.batch(4, True).distribute()
+            return int(read(lambda n, x: (n + x.sum(), None), 0, ds, progress=False).carry)
+        except (jf.StreamError, jf.ReadError) as error:
+            return str(error)
+
+    me = jax.process_index()
+    return {
+        "alike": total(),
+        "other rows dropped": total(dropped=50 + me),
+        "one fails": total(failing=50 if me else None),
+        "shards": total(read=jf.data.MultiDeviceIterator),
+        "shards differ": total(dropped=50 + me, read=jf.data.MultiDeviceIterator),
+    }
+
+
 def mishaps():
     def train_with(seed, **options):
         def step(carry, batch):
@@ -115,6 +143,7 @@ def main(folder, port=None, process_id=None):
     report(**shard_facts())
     report(**mishaps())
     report(**rows_read())
+    report(**host_streams())
 
     # Only one process asks to stop, and then only one is interrupted; both must stop each time.
     def stop_on_one(result):

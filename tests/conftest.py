@@ -1,4 +1,3 @@
-import collections
 import os
 import signal
 from pathlib import Path
@@ -12,6 +11,10 @@ _QUICK = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_co
 _OLDER = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", f"{_QUICK} --xla_llvm_disable_expensive_passes=true{_OLDER}")
 jax.config.update("jax_num_cpu_devices", 8)
+# Many tests compile the same programs, and a second run of the suite compiles hardly any.
+_CACHE = Path(__file__).parent.parent / ".jax-cache" / jax.__version__
+jax.config.update("jax_compilation_cache_dir", str(_CACHE))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 # A shell starts background jobs with Ctrl-C ignored, and the tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -21,23 +24,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("contract", "helpers")
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--sample",
-        type=int,
-        help="run every SAMPLE-th case of each parametrized test, and no test marked slow",
-    )
-
-
-def pytest_collection_modifyitems(config, items):
-    if step := config.getoption("sample"):
-        cases = collections.defaultdict(list)
-        for item in items:
-            if not item.get_closest_marker("slow"):
-                cases[item.path, item.originalname].append(item)
-        items[:] = [item for same in cases.values() for item in same[::-step]]
 
 
 @pytest.fixture

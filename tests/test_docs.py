@@ -93,3 +93,10 @@ def test_the_language_model_learns_from_packed_text(tmp_path, capsys):
         tmp_path / "numbers.txt", steps=40
     )
     assert float(re.search(r"(\S+) bits per byte", capsys.readouterr().out)[1]) < 2
+
+
+@pytest.mark.slow
+def test_the_convnet_learns_from_jpegs_of_which_one_is_corrupt(capsys, caplog):
+    right, total = map(int, re.findall(r"\d+", run_example("images.py", None, capsys))[:2])
+    assert right > 0.9 * total > 100
+    assert len(set(re.findall(r"Element (\d+) .* It is masked", caplog.text))) == 1

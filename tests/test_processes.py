@@ -66,6 +66,12 @@ def test_two_processes_train_one_is_killed_and_one_process_finishes(tmp_path):
             assert failure in report["one callback fails"]
         for number, report in enumerate([first(), second()]):
             assert report == {"read": [n for n in range(24) if n % 4 // 2 == number], "total": 276}
+        for number, report in enumerate([first(), second()]):
+            assert report["alike"] == sum(range(100))
+            assert report["shards"] == sum(n for n in range(100) if n % 4 // 2 == number)
+            assert "they disagree" in report["other rows dropped"]
+            assert "they disagree" in report["shards differ"]
+            assert ["they disagree", "unreadable here"][number] in report["one fails"]
         ids = values(cluster_job.rows().batch(12, False).repeat().take(6)).value["id"]
         assert first() == second() == {"stopped": 6, "ids": ids}
         assert first() == second() == {"interrupted": 7, "first_step": 6}

@@ -78,7 +78,8 @@ def from_source(source: Any, *, threads: int = 1) -> Dataset:
     threads = whole_number("from_source", "threads", threads, minimum=1)
     if isinstance(source, np.ndarray) and is_numeric(source.dtype):
         return from_npy(source)
-    has_access = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    has_length = hasattr(source, "__len__") or hasattr(source, "chunks")  # Zarr has only a shape.
+    has_access = has_length and hasattr(source, "__getitem__")
     if (
         not has_access
         or isinstance(source, str | bytes | Mapping | Dataset)
@@ -88,12 +89,13 @@ def from_source(source: Any, *, threads: int = 1) -> Dataset:
             f"from_source: got {type(source).__name__}. Pass something indexed by row number; for "
             "a dict of splits, one split. See also from_iterable, from_table and from_npy."
         )
-    elements.require_an_element("from_source", len(source))
+    size = len(source) if hasattr(source, "__len__") else source.shape[0]
+    elements.require_an_element("from_source", size)
     step = arrow.step_for(source, threads) or objects.step_for(source, threads)
     if type(first := step.apply([Record(step, 0, 0)])[0]) is ReadError:
         raise first
     spec, lineage = elements.described(first)
-    return _source("from_source", Metadata(len(source), spec, lineage=lineage), step, source)
+    return _source("from_source", Metadata(size, spec, lineage=lineage), step, source)
 
 
 def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) -> Dataset:

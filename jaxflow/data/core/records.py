@@ -9,6 +9,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.spec import Array
 from jaxflow.errors import ReadError
 
@@ -34,6 +35,8 @@ class Step(abc.ABC):
         self.threads = threads
         """How many may run it at once. None leaves that to what is measured."""
 
+    length = MAX_COUNT
+    """How many records it has at most, as far as that is known yet."""
     sees_batches = False
     """Whether users' code learns how many records are read together."""
     is_remote = False

@@ -82,7 +82,7 @@ class Sharder:
         is_shared = len({x.process_index for x in self.devices}) == jax.process_count() > 1
         with no_mesh():
             loaded = reader.load_shards(state.streams, before.indices, shards, is_shared)
-            element, after = self._fetch(state, loaded)
+            element, after = self._fetch((state, loaded))
         if length is not None:
             return element, after.known_at(before.advanced(length, shards))
         reader.raise_faults(verb, after.streams)
@@ -148,7 +148,7 @@ class Sharder:
         # Flattened once: pmap would otherwise walk the operators in Python on every call.
         leaves, structure = jax.tree.flatten(self._compiled)
         return functools.partial(
-            _pmapped_step(self.devices, structure), Ignored(structure), *leaves
+            _pmapped_step(self.devices, structure), (Ignored(structure), leaves)
         )
 
     def state_at(self, positions: Positions, streams: Any) -> ShardState:
@@ -222,11 +222,9 @@ def by_shard(devices: Devices) -> NamedSharding:
 @functools.lru_cache(maxsize=32)
 def _pmapped_step(devices: Devices, structure: Any) -> AnyFunction:
     # It takes the caller's own structure, since the functions in an equal one may be gone.
-    def fetch(own: Ignored, *arguments: Any) -> tuple[Element, ShardState]:
-        *leaves, state, loaded = arguments
-        return jax.tree.unflatten(own.value, leaves).step(state, loaded)
+    def fetch(shared: tuple[Ignored, list[Any]], own: Any) -> tuple[Element, ShardState]:
+        return jax.tree.unflatten(shared[0].value, shared[1]).step(*own)
 
     # Over local devices only: there is no collective, so other processes need not take part.
     local = [devices[shard] for shard in local_shards(devices)]
-    in_axes = None, *[None] * structure.num_leaves, 0, 0
-    return jax.pmap(fetch, _AXIS, in_axes=in_axes, devices=local)
+    return jax.pmap(fetch, _AXIS, in_axes=(None, 0), devices=local)

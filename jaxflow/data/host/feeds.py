@@ -49,12 +49,19 @@ Draw = Callable[[int], Callable[[Pool], Chunk]]
 """Takes up to that many elements from the source, and returns what decodes them."""
 
 
+class Place(NamedTuple):
+    """Where a state is: that many elements after some mark."""
+
+    mark: bytes
+    distance: int = 0
+
+
 class _Feed:
     """One pass, from one state on."""
 
-    def __init__(self, stage: "HostStage", draw: Draw, key: bytes) -> None:
-        self.offsets = {key: 0}
-        """Where each state that it has handed out is."""
+    def __init__(self, stage: "HostStage", draw: Draw, place: Place) -> None:
+        self.offsets = {place.mark: -place.distance}
+        """Where each mark is, among its elements."""
         self.fault: int | None = None
         self._starts, self._retries = stage.cache.starts, stage.cache.retries
         self._stage, self._draw = stage, draw
@@ -64,16 +71,23 @@ class _Feed:
         self._drawn: Future[Any] | None = None
         self._coming: Future[Chunk] | None = None
 
-    def offset_of(self, key: bytes) -> int | None:
-        cache, offset = self._stage.cache, self.offsets.get(key)
-        is_stale = (offset == 0 and self._starts < cache.starts) or (
-            self.fault and self._retries < cache.retries
-        )
-        return None if is_stale else offset
+    def offset_of(self, place: Place) -> int | None:
+        """None unless it can go on from there."""
+        if place.mark not in self.offsets:
+            return None
+        cache, offset = self._stage.cache, self.offsets[place.mark] + place.distance
+        is_old_pass = offset == 0 and self._starts < cache.starts
+        is_old_failure = self.fault and self._retries < cache.retries
+        is_kept = self._first <= offset <= self._end
+        return offset if is_kept and not (is_old_pass or is_old_failure) else None
+
+    @property
+    def _first(self) -> int:
+        return self._chunks[0][0] if self._chunks else 0
 
     @property
     def nbytes(self) -> int:
-        return (self._end - self._chunks[0][0]) * self._stage.row_bytes if self._chunks else 0
+        return (self._end - self._first) * self._stage.row_bytes
 
     def read(self, offset: int, count: int, result: Any, pool: Pool) -> tuple[int, Any]:
         """Fills `result`, and gives the number of elements and the state after them."""
@@ -117,12 +131,13 @@ class _Feed:
             return self._draw(length)
 
     def _trim(self, offset: int) -> None:
-        if self.nbytes > KEPT_BYTES:
-            while (
-                self.nbytes > KEPT_BYTES and len(self._chunks) > 1 and self._chunks[1][0] <= offset
-            ):
-                self._chunks.popleft()
-            self.offsets = {key: n for key, n in self.offsets.items() if n >= self._chunks[0][0]}
+        chunks = self._chunks
+        while self.nbytes > KEPT_BYTES and len(chunks) > 1 and chunks[1][0] <= offset:
+            chunks.popleft()
+        while (
+            len(self.offsets) > 1 and self.offsets[oldest := next(iter(self.offsets))] < self._first
+        ):
+            del self.offsets[oldest]
 
 
 class HostStage(abc.ABC):
@@ -147,6 +162,11 @@ class HostStage(abc.ABC):
     @abc.abstractmethod
     def open(self, state: Any, epoch: int) -> Draw: ...
 
+    def place(self, state: Any, epoch: Any) -> Place:
+        """Each state that has been handed out is a mark."""
+        leaves = jax.tree.leaves((state, epoch))
+        return Place(b"".join(np.asarray(without_key_type(x)).tobytes() for x in leaves))
+
     def __call__(self, pool: Pool, state: Any, epoch: Any, requested: Any, capacity: Any) -> Any:
         """As `Stream.pull`, on NumPy arrays."""
         rows = jax.tree.unflatten(self.row.structure, elements.blank(self.row, int(capacity)))
@@ -158,18 +178,19 @@ class HostStage(abc.ABC):
             count, after = feed.read(offset, int(requested), rows, pool)
             if count:
                 state = self._as_arrays(after)
-                feed.offsets[_key(state, epoch)] = offset + count
+                mark, distance = self.place(state, epoch)
+                feed.offsets[mark] = offset + count - distance
             self._put_back(feed)
         fault = feed.fault if count < requested else 0
         return Pulled(rows, int32(count), state, int32(fault or 0))
 
     def _taken(self, state: Any, epoch: Any) -> tuple[_Feed, int]:
-        key = _key(state, epoch)
+        place = self.place(state, epoch)
         for feed in self._feeds:
-            if (offset := feed.offset_of(key)) is not None:
+            if (offset := feed.offset_of(place)) is not None:
                 self._feeds.remove(feed)
                 return feed, offset
-        return _Feed(self, self.open(state, wide.int_of(epoch)), key), 0
+        return _Feed(self, self.open(state, wide.int_of(epoch)), place), 0
 
     def _put_back(self, feed: _Feed) -> None:
         """Short passes that have ended are kept while they fit, and a few that go on."""
@@ -187,12 +208,6 @@ class HostStage(abc.ABC):
             for x, like in zip(jax.tree.leaves(state), self._types, strict=True)
         ]
         return jax.tree.unflatten(self._structure, leaves)
-
-
-def _key(state: Any, epoch: Any) -> bytes:
-    return b"".join(
-        np.asarray(without_key_type(x)).tobytes() for x in jax.tree.leaves((state, epoch))
-    )
 
 
 class RecordStage(HostStage):
@@ -248,6 +263,10 @@ class IndexedStage(HostStage):
         row, records_each = loading.loaded_type(stream.upstream)
         super().__init__(stream, row, records_each)
         self._remember = loading.reads_rows_again(stream.upstream)
+
+    def place(self, state: Any, epoch: Any) -> Place:
+        """A state is a position, which an operator may also have moved by itself."""
+        return Place(np.asarray(epoch).tobytes(), wide.int_of(state))
 
     def open(self, state: Any, epoch: int) -> Draw:
         position, stream = wide.int_of(state), cast(Any, self.stream)

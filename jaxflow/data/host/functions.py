@@ -126,13 +126,14 @@ class MaskingFunction(HostFunction):
     blank: Any = None
     """What stands in for a failure, once the shapes are known."""
 
-    def __init__(self, size: int, *arguments: Any) -> None:
+    def __init__(self, size: int, before: list[Step], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._size, self._failed = size, set[int]()
+        self.length, self._before, self._failed = size, before, set[int]()
         self._tries = self._failures = self._in_a_row = 0
 
     def __reduce__(self) -> Any:
-        return MaskingFunction, (self._size, *super().__reduce__()[1]), {"blank": self.blank}
+        arguments = self.length, self._before, *super().__reduce__()[1]
+        return MaskingFunction, arguments, {"blank": self.blank}
 
     @property
     def last_was_real(self) -> bool:
@@ -164,7 +165,8 @@ class MaskingFunction(HostFunction):
         self._failures, self._in_a_row = self._failures + 1, self._in_a_row + 1
         if len(self._failed) < MAX_FAILURES:
             self._failed.add(value.index)
-        are_many = len(self._failed) >= min(MAX_FAILURES, _FAILING_SHARE * self._size)
+        size = min(step.length for step in (self, *self._before))
+        are_many = len(self._failed) >= min(MAX_FAILURES, _FAILING_SHARE * size)
         is_the_rule = are_many and self._failures >= _FAILING_SHARE * self._tries
         if is_the_rule or self._in_a_row >= _MAX_IN_A_ROW:
             value.args = (

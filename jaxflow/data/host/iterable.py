@@ -58,6 +58,7 @@ class Restartable(Given):
                         if (item := next(iterator, _END)) is _END:
                             if not drawn:
                                 raise _Spent
+                            self.length = drawn
                             return
                         drawn += 1
                         if drawn <= position:

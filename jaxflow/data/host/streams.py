@@ -82,7 +82,9 @@ def _runs_on_host(stream: Stream) -> bool:
     if isinstance(stream, Calling):
         return isinstance(stream, HostStream)
     passes = stream.passes_records and stream.over_records() is stream
-    return passes and all(map(_runs_on_host, inputs_of(stream)))
+    # The inputs of a zip stay apart, so that those which are one dataset share their reads.
+    inputs = inputs_of(stream)
+    return passes and all(x.meta.spec == stream.meta.spec and _runs_on_host(x) for x in inputs)
 
 
 def detached_stream(stream: Stream, ports: Ports) -> Stream:

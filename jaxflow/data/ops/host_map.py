@@ -269,9 +269,8 @@ def build(
         )
     step = HostFunction(f, threads, executor)
     if on_error == "mask":
-        step = MaskingFunction(
-            min(x.size for x in nodes_of(upstream) if not inputs_of(x)), f, threads, executor
-        )
+        size = min(node.size for node in nodes_of(upstream) if not inputs_of(node))
+        step = MaskingFunction(size, steps_of(upstream), f, threads, executor)
 
     def mapped(spec: Spec, lineage: Lineage) -> Pipeline:
         lineage |= Lineage.NONE if key is None else Lineage.VARIES
