@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 import weakref
 from pathlib import Path
 
@@ -185,7 +184,7 @@ def test_reading_ahead_is_bounded_by_real_sizes(source):
 
     class Record:
         def __init__(self, nbytes):
-            self.nbytes = nbytes
+            self.nbytes = np.ones(nbytes, np.uint8).nbytes
             alive.add(self)
             most[0] = max(most[0], len(alive))
 
@@ -199,11 +198,7 @@ def test_reading_ahead_is_bounded_by_real_sizes(source):
         def __iter__(self):
             return map(self.__getitem__, range(4096))
 
-    def decode(record):
-        time.sleep(0)
-        return record.nbytes
-
-    assert len(list(source(Records()).host_map(decode, threads=2).batch(256, True))) == 16
+    assert len(list(source(Records()).host_map(lambda x: x.nbytes).batch(256, True))) == 16
     assert most[0] <= 40
 
 

@@ -15,7 +15,6 @@ from benchmarks.timing import Contender, seconds
 from benchmarks.wide.cases import Batches, Case
 
 FIRST_STEPS = 10
-_ROUND_SECONDS = 0.2
 _SCAN_LENGTH = 256
 
 
@@ -120,34 +119,44 @@ INTERFACES: dict[str, Callable[[jf.data.Dataset], Contender]] = {
 }
 
 
-def timed(start: Callable[[], Contender], multiple: int = 1) -> Times:
+def timed(duration: float, start: Callable[[], Contender], multiple: int = 1) -> Times:
     """Each contender runs alone, since one with threads would read ahead on another's time."""
     gc.collect()
     jax.clear_caches()
     started: list[Contender] = []
     first = seconds(lambda steps: started.append(start()) or started[0](steps), FIRST_STEPS)
-    steps, rates = 8 * multiple, list[float]()
-    while len(rates) < 3:
+    steps, rounds = 8 * multiple, list[tuple[float, int]]()
+    while len(rounds) < 3:
         taken = seconds(started[0], steps)
-        rates += [taken / steps] * (taken > _ROUND_SECONDS / 2)
-        steps = -(-int(steps * min(_ROUND_SECONDS / taken, 16) + 1) // multiple) * multiple
-    return Times(first, min(rates[1:]))  # The first round may compile, or drain a buffer.
+        rounds += [(taken, steps)] * (taken > duration / 2)
+        steps = -(-int(steps * min(duration / taken, 16) + 1) // multiple) * multiple
+    taken, steps = map(
+        sum, zip(*rounds[1:], strict=True)
+    )  # The first may compile, or drain a buffer.
+    return Times(first, taken / steps)
 
 
 def measure(case: Case, interfaces: list[str]) -> dict[str, Cell]:
     @functools.cache
     def peers(loop: Callable[[Batches], Contender]) -> dict[str, Times]:
-        return {name: timed(functools.partial(loop, start)) for name, start in case.peers.items()}
+        return {
+            name: timed(case.round_seconds, functools.partial(loop, start))
+            for name, start in case.peers.items()
+        }
 
     @functools.cache
     def scan() -> dict[str, Times]:
         gather = case.gather
-        return {"lax.scan": timed(lambda: by_scan(*gather), _SCAN_LENGTH)} if gather else {}
+        return (
+            {"lax.scan": timed(case.round_seconds, lambda: by_scan(*gather), _SCAN_LENGTH)}
+            if gather
+            else {}
+        )
 
     def cell(interface: str) -> Cell:
         others = peers(put_on_all_devices if interface == "distribute" else python_loop)
         others = others | scan() if interface in ("fold", "run") else others
-        ours = timed(lambda: INTERFACES[interface](case.build()))
+        ours = timed(case.round_seconds, lambda: INTERFACES[interface](case.build()))
         best = min(others, key=lambda name: others[name].steady)
         first = min(times.first for times in others.values())
         return Cell(ours, best, first / ours.first, others[best].steady / ours.steady)

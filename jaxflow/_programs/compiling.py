@@ -52,6 +52,12 @@ def bounded_jit(*static_argnums: int) -> Callable[[AnyFunction], BoundedJit]:
     return functools.partial(BoundedJit, static_argnums=static_argnums)
 
 
+def per_structure(function: Callable[[Any], int]) -> Callable[[Any], int]:
+    """Remembers a size that takes tracing to work out, for all pytrees of one structure."""
+    as_shape = BoundedJit(lambda owner: jax.numpy.zeros((0, function(owner))))
+    return lambda owner: as_shape.eval_shape(owner).shape[1]
+
+
 class _Held(dict[BoundedJit, tuple[Hashable, Any]]):
     def __reduce__(self) -> Any:
         return _Held, ()  # A copy of the owner looks its code up again.

@@ -42,9 +42,9 @@ from jaxflow.data.ops import (
 )
 from jaxflow.data.read import collecting
 from jaxflow.data.read.base import AnyState, Reader
-from jaxflow.data.read.host import reader_for
 from jaxflow.data.read.indexed import IndexedReader
 from jaxflow.data.read.iterator import Iterator, refuse_in_trace
+from jaxflow.data.read.kinds import reader_for
 
 
 @pytree

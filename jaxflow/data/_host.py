@@ -12,7 +12,7 @@ from jaxflow.data.core.arguments import whole_number
 from jaxflow.data.core.arrays import is_numeric
 from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.metadata import Lineage, Metadata
-from jaxflow.data.core.records import Record, Step
+from jaxflow.data.core.records import Records, Step
 from jaxflow.data.core.spec import Spec, require_same
 from jaxflow.data.handles.recipe import source_stage, stage
 from jaxflow.data.host import arrow, elements, iterable, objects
@@ -92,7 +92,7 @@ def from_source(source: Any, *, threads: int = 1) -> Dataset:
     size = len(source) if hasattr(source, "__len__") else source.shape[0]
     elements.require_an_element("from_source", size)
     step = arrow.step_for(source, threads) or objects.step_for(source, threads)
-    if type(first := step.apply([Record(step, 0, 0)])[0]) is ReadError:
+    if type(first := step.evaluate(Records([0], [0]))[0]) is ReadError:
         raise first
     spec, lineage = elements.described(first)
     return _source("from_source", Metadata(size, spec, lineage=lineage), step, source)

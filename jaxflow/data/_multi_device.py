@@ -18,8 +18,8 @@ from jaxflow.data.devices.sharder import Sharder, by_shard, local_shards, requir
 from jaxflow.data.devices.state import Positions, ShardState
 from jaxflow.data.handles import encoding
 from jaxflow.data.handles.recipe import Recipe, stage
-from jaxflow.data.read.host import reader_for
 from jaxflow.data.read.iterator import Iterator, refuse_in_trace
+from jaxflow.data.read.kinds import reader_for
 from jaxflow.errors import HandleError, StaleIncarnationError
 
 

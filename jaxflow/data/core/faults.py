@@ -37,13 +37,6 @@ _REASONS = {
 }
 
 
-class Stopped(Exception):
-    """How a generator of records gives its fault."""
-
-    def __init__(self, fault: int) -> None:
-        self.fault = fault
-
-
 def error_for(verb: str, fault: int, position: int) -> Exception:
     if fault >= Fault.UNREADABLE:
         return ReadError(

@@ -19,7 +19,7 @@ from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.metadata import Node
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Record
+from jaxflow.data.core.records import Records
 from jaxflow.data.core.segments import BoundariesLost, BoundariesUnknown, Segments
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
@@ -118,7 +118,7 @@ class Operator(Node, abc.ABC):
     def segments(self) -> Segments:
         """The boundaries that windows must respect; raises `BoundariesUnknown` without them."""
 
-    def records(self, plan: Plan) -> list[Record]:
+    def records(self, plan: Plan) -> Records:
         """The elements of a NumPy plan with one leading axis, not yet read or decoded."""
         raise NotImplementedError("host_map puts FromDevice after what passes no records")
 
@@ -154,7 +154,7 @@ class Unary(Operator):
     def passes_records(self) -> bool:
         return type(self).assemble is Unary.assemble
 
-    def records(self, plan: Plan) -> list[Record]:
+    def records(self, plan: Plan) -> Records:
         return self.upstream.records(plan)
 
     def segments_lost_by(self, verb: str) -> Segments:

@@ -107,6 +107,11 @@ class Node:
         """Whether it hands on its inputs' elements as they are, so that they may be any objects."""
         return False
 
+    @property
+    def decoder(self) -> Any:
+        """The tree of steps that evaluates its records."""
+        return self.step or inputs_of(self)[0].decoder
+
     def over_records(self) -> "Node":
         """The form that it takes when a `host_map` follows."""
         return self

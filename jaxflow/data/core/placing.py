@@ -67,7 +67,7 @@ def on_one_device(tree: Any) -> Any:
 def dealt_out(block: Any, sharding: NamedSharding | None) -> Any:
     """A block that one device holds, with each element split as `sharding` says."""
     if sharding is None:
-        return jax.device_put(block)
+        return block
 
     def place(array: Any) -> jax.Array:
         target = sharding.update(spec=jax.P(None, *sharding.spec[: array.ndim - 1]))

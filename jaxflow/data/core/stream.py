@@ -3,11 +3,11 @@
 A stream is pulled a block at a time, but consumes exactly what was asked for and no more. Its state
 therefore never holds a block, and each reader picks the block size that suits it.
 
-A stream that passes Python objects on has a second form, `records`: a generator, on the host.
+A stream that passes Python objects on has a second form, `records`, which runs on the host.
 """
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, Union
 
 import jax
@@ -21,12 +21,11 @@ from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.indexed import Operator
 from jaxflow.data.core.metadata import Lineage, Metadata, Node, derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Record
+from jaxflow.data.core.records import Draw
 from jaxflow.data.core.spec import Element, Spec
 
 T = TypeVar("T")
 Pipeline = Union[Operator, "Stream"]
-Records = Iterator[tuple[Record, Any]]
 
 MAX_BUFFER = 2**27
 """The most elements in a batch, a window's span or a shuffle buffer."""
@@ -64,8 +63,8 @@ class Stream(Node, abc.ABC):
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         """The next `requested` (an int32) elements, in a block of `capacity`, which is no less."""
 
-    def records(self, state: Any, epoch: int) -> Records:
-        """Each record from `state` on, and the state after it, in which a count may be an int."""
+    def records(self, state: Any, epoch: int) -> Draw:
+        """What draws its records from `state` on."""
         raise NotImplementedError("host_map puts FromDevice after what passes no records")
 
     def element_bytes(self) -> int:
@@ -208,5 +207,5 @@ def indexed_only(verb: str, pipeline: Pipeline, remedy: str, error: Any = ValueE
 
 
 def count_of(held: Any) -> int:
-    """A count in a state, which a generator of records may have left as an int."""
+    """A count in a state, which drawing records may have left as an int."""
     return held if isinstance(held, int) else wide.int_of(held)

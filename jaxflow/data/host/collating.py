@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.metadata import Node, nodes_of
-from jaxflow.data.core.records import Given, Record, Step, by_step, evaluate, origins
+from jaxflow.data.core.records import Records, Step, unreadable
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import elements
 from jaxflow.data.host.sharing import Sharing
@@ -20,8 +20,7 @@ from jaxflow.errors import ReadError
 
 KEPT_BYTES = 64 * 2**20
 """Of recent elements, for readers that step back and for devices that ask for the same."""
-OVERHEAD_BYTES = 256
-"""What Python adds to each element that is kept."""
+_OVERHEAD_BYTES = 256  # What Python adds to each value that is kept.
 # How much of the start is searched for ids and timestamps that float32 would merge.
 # Searching each block instead would make a refusal depend on the order of reading.
 HEAD_BYTES, _HEAD_ITEMS = 2**22, 256
@@ -68,35 +67,31 @@ def cache_of(step: Step) -> Cache:
     return vars(step).get("cache") or vars(step).setdefault("cache", Cache())
 
 
+def recorded_error(node: Node, fault: int) -> ReadError | None:
+    """The error that a fault stands for, if one of this pipeline's steps met it."""
+    return next(filter(None, (cache_of(step).errors.get(fault) for step in steps_of(node))), None)
+
+
 class Collated(NamedTuple):
     count: int  # type: ignore[assignment]
     error: ReadError | None
     """Of the record after those."""
 
 
-class _Known(Given):
-    """For records of another step, whose values have been found already."""
-
-    def __init__(self, step: Step) -> None:
-        super().__init__(step.name)
-        self.label = step.label  # type: ignore[method-assign]
-
-
 class Collator:
     """For the records of one stage. `head(n)` gives its first, if that costs no pass."""
 
-    def __init__(self, node: Node, head: Callable[[int], list[Record]] | None = None) -> None:
+    def __init__(self, node: Node, head: Callable[[int], Records] | None = None) -> None:
         self.spec, self.steps = node.meta.spec, tuple(steps_of(node))
         self.cache = cache_of(self.steps[0])
-        self._head, self._size = head, node.size
+        self._decoder, self._head, self._size = node.decoder, head, node.size
 
     def collate(
         self,
-        records: list[Record],
+        records: Records,
         columns: list[Array],
         pool: Pool,
-        *,
-        remember: bool = False,
+        identities: Sequence[int] | None = None,
         abandon: bool = True,
     ) -> Collated:
         """Fills `columns` up to the first record that fails.
@@ -105,52 +100,88 @@ class Collator:
             records: What to read.
             columns: An array for each leaf, with a row for each record.
             pool: The threads to use.
-            remember: Whether these records are likely to be asked for again.
+            identities: For records that may be asked for again, a number that tells each apart.
             abandon: Whether to stop if the pool is closed.
         """
         errors: dict[int, ReadError] = {}
 
+        def values_of(start: int, stop: int) -> list[Any]:
+            if identities is None:
+                return self._decoder.evaluate(records.at(slice(start, stop)))
+            if fresh := [n for n in range(start, stop) if identities[n] not in kept]:
+                values = self._decoder.evaluate(records.at(fresh))
+                kept.update(zip((identities[n] for n in fresh), values, strict=True))
+            return [kept[identity] for identity in identities[start:stop]]
+
         def work(start: int, stop: int) -> int:
             outer, reading.pool = reading.pool, pool if abandon else reading.pool
             try:
-                values = evaluate(own := records[start:stop])
+                values = values_of(start, stop)
             finally:
                 reading.pool = outer
-            if remember:
-                kept.update(zip((x.identity for x in own), values, strict=True))
-            count, error = self._write(values, own, [x[start:stop] for x in columns])
-            if error is not None:
-                errors[start + count] = kept[own[count].identity] = error
-            return start + count
+            if elements.stacked_at_once(values, self.spec, [x[start:stop] for x in columns]):
+                return stop
+            for row, value in enumerate(values, start):
+                if error := self._write(value, records, columns, row):
+                    errors[row] = error
+                    if identities is not None:
+                        kept[identities[row]] = error
+                    return row
+            return stop
 
         if (sharing := self.cache.sharing.get(self.steps)) is None:
             sharing = self.cache.sharing[self.steps] = Sharing(self.steps)
-        with pool.outside_jax(), self.cache.lock if remember else contextlib.nullcontext():
-            kept = self._recalled(records) if remember else {}
-            _read_batches(records, self.steps, pool)
-            count = sharing.run(work, len(records), pool) if records else 0
+        size = len(records.payloads)
+        with (
+            pool.outside_jax(),
+            contextlib.nullcontext() if identities is None else self.cache.lock,
+        ):
+            kept = {} if identities is None else self._recalled(identities)
+            if any(type(step).read_batch is not Step.read_batch for step in self.steps):
+                fresh = [n for n in range(size) if identities is None or identities[n] not in kept]
+                records = self._with_batches_read(records, fresh, pool)
+            count = sharing.run(work, size, pool) if size else 0
         return Collated(count, errors.get(count))
 
-    def _recalled(self, records: list[Record]) -> dict[int, Any]:
-        """Gives the records any values that are kept, and forgets the oldest."""
-        kept, known = self.cache.values, _Known(self.steps[0])
-        for record in records:
-            if record.identity in kept:
-                record.step, record.argument = known, kept.pop(record.identity)
-                kept[record.identity] = record.argument
-        limit = max(KEPT_BYTES // (self.spec.nbytes + OVERHEAD_BYTES), len(records))
+    def _recalled(self, identities: Sequence[int]) -> dict[int, Any]:
+        """The values that are kept, less the oldest."""
+        kept = self.cache.values
+        for identity in kept.keys() & identities:
+            kept[identity] = kept.pop(identity)
+        limit = max(KEPT_BYTES // (self.spec.nbytes + _OVERHEAD_BYTES), len(identities))
         for identity in list(itertools.islice(kept, max(len(kept) - limit, 0))):
             del kept[identity]
         return kept
 
-    def _write(self, values: list[Any], records: list[Record], columns: list[Array]) -> Collated:
-        if elements.stacked_at_once(values, self.spec, columns):
-            return Collated(len(values), None)
-        for row, (value, record) in enumerate(zip(values, records, strict=True)):
-            error = elements.write(value, record, self.spec, columns, row)
-            if error or (error := self._merged_ids(value)):
-                return Collated(row, error)
-        return Collated(len(values), None)
+    def _with_batches_read(self, records: Records, places: list[int], pool: Pool) -> Records:
+        def read(step: Step, indices: list[Any]) -> list[Any]:
+            with pool.outside_jax():
+                values = step.read_batch(indices) if len(indices) > 1 else None
+            return indices if values is None else list(zip(values))
+
+        def on_threads(step: Step, indices: list[Any]) -> list[Any]:
+            length = -(-len(indices) // (step.threads or 1))
+            first, *others = (indices[n : n + length] for n in range(0, len(indices), length))
+            futures = [pool.submit(read, step, part) for part in others]
+            results = read(step, first)
+            for part, future in zip(others, futures, strict=True):
+                results += future.result() if future else part
+            return results
+
+        payloads = records.payloads.copy()
+        found = self._decoder.map_sources(on_threads, records.at(places).payloads) if places else []
+        for place, payload in zip(places, found, strict=True):
+            payloads[place] = payload
+        return Records(payloads, records.positions)
+
+    def _write(self, value: Any, records: Records, columns: list[Array], row: int) -> Any:
+        """The error, if it cannot be written."""
+        if type(value) is ReadError:
+            return value
+        if (problem := elements.write(value, self.spec, columns, row)) is None:
+            return self._merged_ids(value)
+        step, position = self._decoder.last_step(records.payloads[row]), records.positions[row]
+        return unreadable(f"{step.label(position)} {problem}", position)
 
     def _merged_ids(self, value: Any) -> ReadError | None:
         head = self.cache.head
@@ -160,7 +191,7 @@ class Collator:
             return None
         enough = min(_HEAD_ITEMS, max(HEAD_BYTES // max(self.spec.nbytes, 1), 2))
         if self._head is not None:
-            head, size = evaluate(self._head(min(enough, self._size))), self._size
+            head, size = self._decoder.evaluate(self._head(min(enough, self._size))), self._size
         else:  # A stream's are checked as they come, each time that their number has doubled.
             head.append(value)
             if (size := len(head)).bit_count() > 1 and size < enough:
@@ -170,23 +201,3 @@ class Collator:
         elif self._head is not None or size >= enough:
             self.cache.head = None
         return error
-
-
-def _read_batches(records: list[Record], steps: Sequence[Step], pool: Pool) -> None:
-    """Gives their values to the records of sources that read many at once."""
-    if len(records) < 2 or all(type(step).read_batch is Step.read_batch for step in steps):
-        return
-    for step, own in by_step(x for record in records for x in origins(record)).items():
-        length, known = -(-len(own) // (step.threads or 1)), _Known(step)
-        parts = [own[start : start + length] for start in range(0, len(own), length)]
-
-        def read(part: list[Record], step: Step = step, known: Step = known) -> None:
-            with pool.outside_jax():
-                values = step.read_batch([record.argument for record in part])
-            for record, value in zip(part, values or (), strict=False):
-                record.step, record.argument = known, value
-
-        others = [pool.submit(read, part) for part in parts[1:]]
-        read(parts[0])
-        for future in filter(None, others):
-            future.result()

@@ -14,12 +14,12 @@ import numpy as np
 from jaxflow._elementwise import is_same_or_wider_kind
 from jaxflow.data.core.arrays import aligned_empty, copy_checked, is_numeric
 from jaxflow.data.core.metadata import UNDECODED, Lineage
-from jaxflow.data.core.records import Record, unreadable
+from jaxflow.data.core.records import unreadable
 from jaxflow.data.core.rounding import has_large_values, require_distinct
 from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.errors import ReadError
 
-_IMMUTABLE = {bytes, str, int, float, bool, type(None)}
+IMMUTABLE = {bytes, str, int, float, bool, type(None)}
 _SMALL = 2**13  # Up to this many bytes, stacking first and copying again beats a loop.
 _LEAF = jax.tree.structure(0)
 
@@ -34,7 +34,7 @@ def own_copy(item: Any) -> Any:
     kind = type(item)
     if kind is np.ndarray:
         return item.copy()
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return item
     if kind is dict:  # JAX would sort the keys.
         return {key: own_copy(value) for key, value in item.items()}
@@ -75,7 +75,7 @@ def _copied_object(item: Any) -> Any:
 
 def size_of(item: Any) -> int:
     """Roughly how many bytes an item holds."""
-    if isinstance(item, bytes | str):
+    if type(item) is bytes or type(item) is str:
         return len(item)
     if isinstance(nbytes := getattr(item, "nbytes", None), int):
         return nbytes
@@ -104,8 +104,15 @@ def spec_of(item: Any) -> Spec | None:
     return Spec(structure, tuple(zip((leaf.shape for leaf in leaves), dtypes, strict=True)))
 
 
-def blank(spec: Spec, *leading: int) -> list[np.ndarray[Any, Any]]:
-    return [aligned_empty((*leading, *shape), dtype, np.zeros) for shape, dtype in spec.leaves]
+def blank(spec: Spec, *leading: int, filled: int = 0) -> list[Array]:
+    """Zeros, but for the first `filled` rows, which are about to be written."""
+    make = (
+        np.empty if 2 * filled > max(leading[:1], default=0) else np.zeros
+    )  # Pages that are never touched are free.
+    columns = [aligned_empty((*leading, *shape), dtype, make) for shape, dtype in spec.leaves]
+    for column in columns if make is np.empty else ():
+        column[filled:] = 0
+    return columns
 
 
 def described(first: Any, lineage: Lineage = Lineage.NONE) -> tuple[Spec, Lineage]:
@@ -141,12 +148,15 @@ def stacked_at_once(items: list[Any], spec: Spec, columns: list[Array]) -> bool:
     return True
 
 
-def write(
-    item: Any, record: Record, spec: Spec, columns: list[Array], row: int
-) -> ReadError | None:
+def write(item: Any, spec: Spec, columns: list[Array], row: int) -> str | None:
     """Writes one item into `columns`, or says why it cannot."""
-    if type(item) is ReadError:
-        return item
+    if (
+        type(item) is np.ndarray
+        and (item.shape, item.dtype) == spec.leaves[0]
+        and spec.structure == _LEAF
+    ):
+        columns[0][row] = item
+        return None
     try:
         leaves, structure = jax.tree.flatten(as_arrays(item))
         if structure != spec.structure or not all(map(_fits, leaves, spec.leaves)):
@@ -160,12 +170,13 @@ def write(
             else:
                 copy_checked("", leaf, column[row, ...])
     except Exception as error:
-        message = f"{record.step.label(record.position)} {str(error).strip()}"
-        return unreadable(message, record.position)
+        return str(error).strip()
     return None
 
 
 def has_large_doubles(item: Any) -> bool:
+    if type(item) is np.ndarray and item.dtype != float:
+        return False
     return any(x.dtype == float and has_large_values(x) for x in jax.tree.leaves(as_arrays(item)))
 
 

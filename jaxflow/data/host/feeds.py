@@ -7,13 +7,12 @@ within a block is wanted, and when several devices run them. None is read or dec
 import abc
 import collections
 import functools
-import itertools
+import hashlib
 import threading
 import time
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,17 +20,17 @@ import numpy as np
 from jaxflow._elementwise import without_key_type
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length
-from jaxflow.data.core.faults import Fault, Stopped
-from jaxflow.data.core.records import Given, Record, origins
+from jaxflow.data.core.records import Drawn, Given, draw_all
 from jaxflow.data.core.spec import Spec
-from jaxflow.data.core.stream import Pulled, Records, Stream, int32
+from jaxflow.data.core.stream import Pulled, Stream, int32
 from jaxflow.data.host import elements, loading
-from jaxflow.data.host.collating import KEPT_BYTES, OVERHEAD_BYTES, Collator, cache_of, steps_of
+from jaxflow.data.host.collating import KEPT_BYTES, Collator, cache_of, steps_of
+from jaxflow.data.host.fetching import Planner
 from jaxflow.data.host.workers import Abandoned, Pace, Pool
 from jaxflow.errors import ReadError
 
 _MAX_FEEDS, _MAX_STAGES = 4, 4
-_MIN_AHEAD = 64
+_MIN_AHEAD, _MIN_ROW_BYTES = 64, 64
 FIXED_RECORDS = 256
 """How many are read together where users' code sees that number."""
 
@@ -39,13 +38,13 @@ FIXED_RECORDS = 256
 class Chunk(NamedTuple):
     rows: Any
     """Arrays with a row for each element, or more."""
-    states: Sequence[Any]
-    """The state after each element."""
+    size: int
+    state_after: Callable[[int], Any]
     fault: int | None
     """None if more may follow. Otherwise why not, which is 0 at the end."""
 
 
-Draw = Callable[[int], Callable[[Pool], Chunk]]
+Produce = Callable[[int], Callable[[Pool], Chunk]]
 """Takes up to that many elements from the source, and returns what decodes them."""
 
 
@@ -59,7 +58,7 @@ class Place(NamedTuple):
 class _Feed:
     """One pass, from one state on."""
 
-    def __init__(self, stage: "HostStage", draw: Draw, place: Place) -> None:
+    def __init__(self, stage: "HostStage", draw: Produce, place: Place) -> None:
         self.offsets = {place.mark: -place.distance}
         """Where each mark is, among its elements."""
         self.fault: int | None = None
@@ -94,17 +93,18 @@ class _Feed:
         stage, capacity = self._stage, len(jax.tree.leaves(result)[0])
         self._pace.limit = block_length(BLOCK_BYTES, stage.row_bytes, max(capacity, _MIN_AHEAD))
         while self._end < offset + count and self.fault is None:
+            pool.require_open()
             coming, self._coming = self._coming, None
             chunk = coming.result() if coming else self._produce(pool, offset + count - self._end)
             self._chunks.append((self._end, chunk))
-            self._end, self.fault = self._end + len(chunk.states), chunk.fault
+            self._end, self.fault = self._end + chunk.size, chunk.fault
         stop, state = min(offset + count, self._end), None
         if pool.reads_ahead and self.fault is None and self._end - stop <= self._pace.length:
             self._coming = self._coming or pool.submit(self._produce, pool, 0)
         for start, chunk in reversed(self._chunks):
-            first, last = max(offset, start), min(stop, start + len(chunk.states))
+            first, last = max(offset, start), min(stop, start + chunk.size)
             if first < last:
-                state = chunk.states[last - start - 1] if state is None else state
+                state = chunk.state_after(last - start) if state is None else state
                 for whole, part in zip(*map(jax.tree.leaves, (result, chunk.rows)), strict=True):
                     whole[first - offset : last - offset] = part[first - start : last - start]
             if start <= offset:
@@ -122,7 +122,7 @@ class _Feed:
         if pool.reads_ahead and stage.decodes:  # Drawing the next may wait for a disk meanwhile.
             self._drawn = pool.submit(self._draw_outside_jax, pool, length)
         chunk = finish(pool)
-        self._pace.update(pool, len(chunk.states), time.perf_counter() - began)
+        self._pace.update(pool, chunk.size, time.perf_counter() - began)
         self._retries = stage.cache.retries
         return chunk
 
@@ -147,20 +147,20 @@ class HostStage(abc.ABC):
     """Whether drawing elements and decoding them are worth a thread each."""
 
     def __init__(self, stream: Stream, row: Spec, records_each: int = 1) -> None:
-        self.stream, self.row, self.row_bytes = stream, row, row.nbytes + OVERHEAD_BYTES
+        self.stream, self.row, self.row_bytes = stream, row, max(row.nbytes, _MIN_ROW_BYTES)
         self.cache = cache_of((steps := steps_of(stream))[0])
         sees_batches = any(step.sees_batches for step in steps)
         self.fixed_length = max(FIXED_RECORDS // records_each, 1) if sees_batches else None
         self._types, self._structure = jax.tree.flatten(stream.start())
         # Equal stages share their feeds, since a callback builds its stage anew at each call.
         leaves, structure = jax.tree.flatten(stream)
-        samples = (np.asarray(without_key_type(x)).flat[:: x.size // 4096 + 1] for x in leaves)
-        key, known = (structure, *(zlib.crc32(x.tobytes()) for x in samples)), self.cache.feeds
+        arrays = (np.ascontiguousarray(without_key_type(x)).view(np.uint8) for x in leaves)
+        key, known = (structure, *(hashlib.sha256(x).digest() for x in arrays)), self.cache.feeds
         self._lock, self._feeds = shared = known.setdefault(key, (threading.RLock(), []))
         self.cache.feeds = dict([*known.copy().items(), (key, shared)][-_MAX_STAGES:])
 
     @abc.abstractmethod
-    def open(self, state: Any, epoch: int) -> Draw: ...
+    def open(self, state: Any, epoch: int) -> Produce: ...
 
     def place(self, state: Any, epoch: Any) -> Place:
         """Each state that has been handed out is a mark."""
@@ -169,18 +169,24 @@ class HostStage(abc.ABC):
 
     def __call__(self, pool: Pool, state: Any, epoch: Any, requested: Any, capacity: Any) -> Any:
         """As `Stream.pull`, on NumPy arrays."""
-        rows = jax.tree.unflatten(self.row.structure, elements.blank(self.row, int(capacity)))
+        columns = elements.blank(self.row, int(capacity), filled=int(requested))
+        rows = jax.tree.unflatten(self.row.structure, columns)
         if not requested:
             return Pulled(rows, int32(), state, int32())
         with pool.outside_jax(), self._lock:
             feed, offset = self._taken(state, epoch)
-            # If it is interrupted it is not put back, since that ends a generator.
-            count, after = feed.read(offset, int(requested), rows, pool)
+            try:
+                count, after = feed.read(offset, int(requested), rows, pool)
+            except Abandoned:  # Anything else, such as Ctrl-C, may have ended a generator.
+                self._put_back(feed)
+                raise
             if count:
                 state = self._as_arrays(after)
                 mark, distance = self.place(state, epoch)
                 feed.offsets[mark] = offset + count - distance
             self._put_back(feed)
+        for column in columns:
+            column[count : int(requested)] = 0
         fault = feed.fault if count < requested else 0
         return Pulled(rows, int32(count), state, int32(fault or 0))
 
@@ -218,42 +224,26 @@ class RecordStage(HostStage):
         self._collator = Collator(stream)
         self.decodes = not all(isinstance(step, Given) for step in self._collator.steps)
 
-    def open(self, state: Any, epoch: int) -> Draw:
-        return functools.partial(self._draw, self.stream.records(state, epoch))
+    def open(self, state: Any, epoch: int) -> Produce:
+        draw, has_stopped = self.stream.records(state, epoch), False
 
-    def _draw(self, records: Records, count: int) -> Callable[[Pool], Chunk]:
-        drawn: list[tuple[Record, Any]] = []
-        fault: int | None = Fault.NONE
-        try:
-            if self._fill(drawn, itertools.islice(records, count)) or len(drawn) == count:
-                fault = None
-        except Stopped as stop:
-            fault = stop.fault
-        except ReadError as error:
-            fault = self.cache.fault_for(error)
-        return functools.partial(self._decoded, drawn, fault)
+        def produce(count: int) -> Callable[[Pool], Chunk]:
+            nonlocal has_stopped
+            drawn = draw_all(draw, 0 if has_stopped else count, BLOCK_BYTES)
+            has_stopped |= drawn.stop is not None
+            # In a list, so that the records are let go as soon as they are decoded.
+            return functools.partial(self._decoded, [drawn])
 
-    def _fill(self, drawn: list[Any], records: Records) -> bool:
-        """Whether it stopped because the records are large, however small their decoded form."""
-        if not self.decodes:
-            drawn.extend(records)
-            return False
-        nbytes = 0
-        for pair in records:
-            drawn.append(pair)
-            for origin in origins(pair[0]):
-                nbytes += elements.size_of(origin.argument)
-            if nbytes > BLOCK_BYTES:
-                return True
-        return False
+        return produce
 
-    def _decoded(self, drawn: list[Any], fault: int | None, pool: Pool) -> Chunk:
-        records, states = map(list, zip(*drawn, strict=True)) if drawn else ([], [])
-        drawn.clear()
-        columns = elements.blank(self.row, len(records))
+    def _decoded(self, pending: list[Drawn], pool: Pool) -> Chunk:
+        drawn = pending.pop()
+        columns = elements.blank(self.row, drawn.size, filled=drawn.size)
         # These records cannot be drawn again, so the chunk is finished even if its reader has left.
-        count, error = self._collator.collate(records, columns, pool, abandon=False)
-        return Chunk(columns, states[:count], self.cache.fault_for(error) if error else fault)
+        count, error = self._collator.collate(drawn.records, columns, pool, abandon=False)
+        stop = error or drawn.stop
+        fault = self.cache.fault_for(stop) if isinstance(stop, ReadError) else stop
+        return Chunk(columns, count, drawn.state_after, fault)
 
 
 class IndexedStage(HostStage):
@@ -268,29 +258,23 @@ class IndexedStage(HostStage):
         """A state is a position, which an operator may also have moved by itself."""
         return Place(np.asarray(epoch).tobytes(), wide.int_of(state))
 
-    def open(self, state: Any, epoch: int) -> Draw:
-        position, stream = wide.int_of(state), cast(Any, self.stream)
+    def open(self, state: Any, epoch: int) -> Produce:
+        stream: Any = self.stream
+        operator, position = stream.upstream, wide.int_of(state)
+        planner = Planner(operator, epoch)
 
-        def draw(count: int) -> Callable[[Pool], Chunk]:
+        def load(count: int, pool: Pool) -> Chunk:
             nonlocal position
-            start, position = position, min(position + count, stream.upstream.size)
-            return functools.partial(
-                load, start, position - start, position == stream.upstream.size
-            )
-
-        def load(start: int, count: int, is_last: bool, pool: Pool) -> Chunk:
-            plans = loading.planned(stream.upstream, start, count, epoch)
+            start, count = position, min(count, operator.size - position)
+            plans, error = planner.plans(start, max(count, 1)), None
             try:
-                plans, count, error = loading.load(
-                    stream.upstream, plans, count, pool, self._remember
-                )
+                plans, count, error = loading.load(operator, plans, count, pool, self._remember)
             except Abandoned:  # The next reader takes it from here.
-                nonlocal position
-                position = start
-                return Chunk(None, (), None)
-            fault = (
-                self.cache.fault_for(error) if error else stream.fault_at_end if is_last else None
+                return Chunk(None, 0, int, None)
+            position += count
+            fault = stream.fault_at_end if position == operator.size else None
+            return Chunk(
+                plans, count, start.__add__, self.cache.fault_for(error) if error else fault
             )
-            return Chunk(plans, range(start + 1, start + count + 1), fault)
 
-        return draw
+        return lambda count: functools.partial(load, count)

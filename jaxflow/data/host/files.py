@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxflow.data.core.arrays import copy_checked
-from jaxflow.data.core.records import Record, Step, unreadable
+from jaxflow.data.core.records import Records, Step, unreadable
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import elements
 from jaxflow.data.host.collating import HEAD_BYTES
@@ -138,9 +138,9 @@ class Files(Step):
                 raise error
         self._is_head_checked = True
 
-    def apply(self, records: list[Record]) -> list[Any]:
+    def evaluate(self, records: Records) -> list[Any]:
         whole_rows = functools.cache(lambda number: self.files[number].whole_rows())
-        return [self._row(whole_rows, record.argument) for record in records]
+        return [self._row(whole_rows, index) for index in records.payloads]
 
     def _row(self, whole_rows: Callable[[int], Array], index: int) -> Any:
         number, row = self._place(index)

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import traceback
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from jaxflow._programs.tracing import name_of
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core.masked import Masked, cover
-from jaxflow.data.core.records import Record, Step, evaluate
+from jaxflow.data.core.records import OnSources, Records, Step
 from jaxflow.data.host import elements
 from jaxflow.data.host.workers import Abandoned, reading
 from jaxflow.errors import ReadError
@@ -37,16 +38,19 @@ class _Raised(NamedTuple):
         )
 
 
-def _call_each(function: AnyFunction, arguments: list[Any], seeds: list[Any]) -> list[Any]:
-    results, pool = [], reading.pool
-    for argument, seed in zip(arguments, seeds, strict=True):
+def _call_each(function: AnyFunction, arguments: list[Any], seeds: Sequence[int] | None) -> Any:
+    results, pool, array = [], reading.pool, np.ndarray
+    rngs = None if seeds is None else map(np.random.default_rng, seeds)
+    for argument in arguments:
         if pool.is_closed:
             raise Abandoned
+        rng = rngs and next(rngs)
         if type(argument) is not ReadError:
             try:
-                rng = () if seed is None else (np.random.default_rng(seed),)
-                # Copied, since the function may fill the same buffer again.
-                argument = elements.own_copy(function(argument, *rng))
+                argument = function(argument, rng) if rngs else function(argument)
+                # Copied, since the function may fill the same buffer again. Bytes cannot change.
+                if type(argument) is not array or type(argument.base) is not bytes:
+                    argument = elements.own_copy(argument)
             except Exception as error:
                 argument = _Raised(error, f"{type(error).__name__}: {error}")
         results.append(argument)
@@ -79,41 +83,74 @@ def _unpickled(data: bytes) -> AnyFunction:
     return cloudpickle.loads(data)
 
 
+def with_seeds(payloads: list[Any], seeds: Sequence[int] | None) -> list[Any]:
+    return payloads if seeds is None else list(zip(payloads, seeds, strict=True))
+
+
 class HostFunction(Step):
-    def __init__(self, function: AnyFunction, threads: int | None, executor: Any = None) -> None:
+    """A payload is its input's, in a pair with a seed if it `has_seeds`."""
+
+    lends_values = True
+
+    def __init__(
+        self,
+        function: AnyFunction,
+        upstream: Step,
+        has_seeds: bool,
+        threads: int | None,
+        executor: Any,
+    ) -> None:
         if threads is None and executor is not None:
             threads = 2 * (os.cpu_count() or 1)  # So that no worker waits for its next task.
         super().__init__("host_map", threads)
         self.function, self.executor, self.is_remote = function, executor, executor is not None
-        self._by_value = _ByValue(function)
+        self.upstream, self.has_seeds, self._by_value = upstream, has_seeds, _ByValue(function)
         self._turns = threading.Semaphore(threads) if threads else contextlib.nullcontext()
 
     def __reduce__(self) -> Any:
-        return HostFunction, (self.function, self.threads, self.executor)
+        return HostFunction, (
+            self.function,
+            self.upstream,
+            self.has_seeds,
+            self.threads,
+            self.executor,
+        )
 
-    def apply(self, records: list[Record]) -> list[Any]:
-        arguments = evaluate([record.argument for record in records])
+    def evaluate(self, records: Records) -> list[Any]:
+        payloads, seeds = self._apart(records.payloads)
+        arguments = self.upstream.evaluate(Records(payloads, records.positions))
+        if self.upstream.lends_values and not elements.IMMUTABLE.issuperset(map(type, arguments)):
+            arguments = list(map(elements.own_copy, arguments))  # It may change its argument.
         with self._turns:
-            results = self._results(records, arguments, [record.seed for record in records])
-        if _Raised not in set(map(type, results)):
+            results = self._results(arguments, seeds, records.positions)
+        if _Raised not in map(type, results):
             return results
-        pairs = zip(records, results, strict=True)
-        return [self._blamed(record, x) if type(x) is _Raised else x for record, x in pairs]
+        pairs = zip(records.positions, results, strict=True)
+        return [self._blamed(position, x) if type(x) is _Raised else x for position, x in pairs]
 
-    def _results(self, records: list[Record], arguments: list[Any], seeds: list[Any]) -> list[Any]:
+    def map_sources(self, function: OnSources, payloads: list[Any]) -> list[Any]:
+        payloads, seeds = self._apart(payloads)
+        return with_seeds(self.upstream.map_sources(function, payloads), seeds)
+
+    def _apart(self, payloads: list[Any]) -> tuple[list[Any], list[int] | None]:
+        if not self.has_seeds:
+            return payloads, None
+        return [payload for payload, _ in payloads], [seed for _, seed in payloads]
+
+    def _results(self, arguments: list[Any], seeds: Any, positions: Sequence[int]) -> list[Any]:
         if self.executor is None:
             return _call_each(self.function, arguments, seeds)
         reading.pool.require_open()
         try:
             return self.executor.submit(_call_each, self._by_value, arguments, seeds).result()
         except Exception as cause:
-            error = self.failure(records[0].position, cause)
+            error = self.failure(positions[0], cause)
             error.add_note("The executor failed, or could not send the function or its data.")
             error.is_maskable = False  # type: ignore[attr-defined]
-            return [error] * len(records)
+            return [error] * len(arguments)
 
-    def _blamed(self, record: Record, raised: _Raised) -> ReadError:
-        error = self.failure(record.position, *raised)
+    def _blamed(self, position: int, raised: _Raised) -> ReadError:
+        error = self.failure(position, *raised)
         error.add_note(
             f"It was raised by {name_of(self.function)}, the function given to host_map."
         )
@@ -149,8 +186,8 @@ class MaskingFunction(HostFunction):
         self.blank = jax.tree.unflatten(spec.structure, elements.blank(spec))
         return first
 
-    def apply(self, records: list[Record]) -> list[Any]:
-        return list(map(self._masked, super().apply(records)))
+    def evaluate(self, records: Records) -> list[Any]:
+        return list(map(self._masked, super().evaluate(records)))
 
     def _masked(self, value: Any) -> Any:
         self._tries += 1

@@ -7,17 +7,25 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.budget import BLOCK_BYTES
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.metadata import Metadata, Node
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Given, Record, unreadable
-from jaxflow.data.core.stream import Records, SourceInfo, Stream, count_of
+from jaxflow.data.core.records import Draw, Drawn, Given, Records, unreadable
+from jaxflow.data.core.stream import SourceInfo, Stream, count_of
 from jaxflow.data.host import elements
 from jaxflow.data.host.collating import KEPT_BYTES, steps_of
 from jaxflow.data.host.streams import HostStream
+from jaxflow.errors import ReadError
 
-_END = object()
+_SPENT = (
+    "it did not start again from its beginning. Pass from_iterable a function that makes a new "
+    "iterator each time, and opens any file anew."
+)
 
 
 class Restartable(Given):
@@ -26,79 +34,88 @@ class Restartable(Given):
     def __init__(self, make: Callable[[], Iterable[Any]]) -> None:
         super().__init__("the iterable")
         self._make, self._lock = make, threading.RLock()
-        self._latest: Iterator[Any] | None = None
-        self._opened = 0
+        self._latest: _Pass | None = None
         self._head: list[Any] | None = []
         """All that has been drawn from the first pass, until a reader takes that over."""
-        self.is_probed = False
+        self._head_bytes, self.is_probed = 0, False
+        self.has_functions = False
+        """If so its items may be far larger than the elements, and are measured."""
 
-    def first(self) -> Any:
-        self.is_probed = True
-        try:
-            return self._from_head(0)
-        except Exception as error:
-            raise self.failure(0, error) from error
-        finally:
-            self.is_probed = False
+    def draw_from(self, position: int) -> Draw:
+        opened: _Pass | None = None
 
-    def items(self, start: int) -> Iterator[Record]:
-        """Raises a `ReadError` where the iterable fails."""
-        position = start
-        try:
-            while (item := self._from_head(position)) is not _END:
-                yield Record(self, item, position)
-                position += 1
-            while True:
-                iterator, drawn, ticket = self._open(position)
-                while True:
-                    with self._lock:
+        def draw(count: int) -> Drawn:
+            nonlocal position, opened
+            start, items, nbytes, stop = position, list[Any](), 0, None
+            with self._lock:
+                try:
+                    if (head := self._head_from(start, count)) is not None:
+                        items, stop = head, None if head else Fault.NONE
+                    else:
                         # Some loaders rewind one iterator for each pass, which ends those before.
-                        if self._opened != ticket and self._latest is iterator:
-                            break
-                        if (item := next(iterator, _END)) is _END:
-                            if not drawn:
-                                raise _Spent
-                            self.length = drawn
-                            return
-                        drawn += 1
-                        if drawn <= position:
-                            continue
-                        item = elements.own_copy(item)  # It may fill the same buffer again.
-                    yield Record(self, item, position)
-                    position += 1
-        except _Spent:
-            raise unreadable(
-                f"{self.label(position)}: it did not start again from its beginning. Pass "
-                "from_iterable a function that makes a new iterator each time, and opens any file "
-                "anew.",
-                position,
-            ) from None
-        except Exception as error:
-            raise self.failure(position, error) from error
+                        if opened is None or opened.is_rewound:
+                            opened = self._open()
+                        nbytes = opened.draw(start, count, items, self.has_functions)
+                        if len(items) < count and nbytes < BLOCK_BYTES:
+                            self.length, stop = opened.require_started(), Fault.NONE
+                except _Spent:
+                    stop = unreadable(f"{self.label(start)}: {_SPENT}", start)
+                except Exception as error:
+                    stop = self.failure(start + len(items), error)
+            position += len(items)
+            return Drawn(Records(items, range(start, position)), start.__add__, stop, nbytes)
 
-    def _from_head(self, position: int) -> Any:
-        with self._lock:
-            head = self._head
-            if head is not None and self.is_probed and position == len(head):
-                if position.bit_count() == 1 and elements.size_of(head) > KEPT_BYTES:
-                    return _END
-                self._head, self._latest = None, self._latest or iter(self._make())
-                if (item := next(self._latest, _END)) is not _END:
-                    head.append(elements.own_copy(item))
-                self._head = head  # Unless it has raised, which ends a generator.
-            return elements.own_copy(head[position]) if head and position < len(head) else _END
+        return draw
 
-    def _open(self, position: int) -> tuple[Iterator[Any], int, int]:
-        """An iterator, how much has been drawn from it, and its number."""
-        with self._lock:
-            head, self._head, self._opened = self._head, None, self._opened + 1
-            if head is not None and self._latest is not None:
-                return self._latest, len(head), self._opened
-            iterator = iter(self._make())
-            if iterator is self._latest and inspect.isgenerator(iterator):
+    def _head_from(self, start: int, count: int) -> list[Any] | None:
+        """Copies from the head, or None if that does not reach so far."""
+        head = self._head
+        if (
+            head is not None
+            and self.is_probed
+            and start == len(head)
+            and self._head_bytes < KEPT_BYTES
+        ):
+            self._head, self._latest = None, self._latest or _Pass(iter(self._make()))
+            self._head_bytes += self._latest.draw(start, count, head, True)
+            self._head = head  # Unless it has raised, which ends a generator.
+        elif head is None or start >= len(head):
+            return None
+        return elements.own_copy(head[start : start + count])
+
+    def _open(self) -> "_Pass":
+        head, self._head, latest = self._head, None, self._latest
+        if head is not None and latest is not None:
+            return latest
+        self._latest = _Pass(iterator := iter(self._make()))
+        if latest is not None and iterator is latest.iterator:
+            if inspect.isgenerator(iterator):
                 raise _Spent
-            self._latest = iterator
-            return iterator, 0, self._opened
+            latest.is_rewound = True
+        return self._latest
+
+
+class _Pass:
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator, self.drawn, self.is_rewound = iterator, 0, False
+        self._items = map(next, itertools.repeat(iterator))  # Calling iter on it may rewind it.
+
+    def draw(self, start: int, count: int, items: list[Any], measure: bool) -> int:
+        """Appends copies, since it may fill one buffer again. Gives their bytes, if it measures."""
+        self.drawn += sum(1 for _ in itertools.islice(self._items, start - self.drawn))
+        before, nbytes, array, copied = len(items), 0, np.ndarray, elements.own_copy
+        for item in itertools.islice(self._items, count if self.drawn == start else 0):
+            items.append(item.copy() if type(item) is array else copied(item))
+            if measure and (nbytes := nbytes + elements.size_of(item)) >= BLOCK_BYTES:
+                break
+        self.drawn += len(items) - before
+        return nbytes
+
+    def require_started(self) -> int:
+        """Its length, once it has ended."""
+        if not self.drawn:
+            raise _Spent
+        return self.drawn
 
 
 class _Spent(Exception):
@@ -114,17 +131,16 @@ class FromIterable(HostStream):
     def start(self) -> Any:
         return wide.zero()
 
-    def records(self, state: Any, epoch: int) -> Records:
-        start = count_of(state)
-        return zip(self.step.items(start), itertools.count(start + 1))
+    def records(self, state: Any, epoch: int) -> Draw:
+        return self.step.draw_from(count_of(state))
 
 
 @contextlib.contextmanager
 def probing(node: Node) -> Iterator[None]:
-    """Within this, what is read from an iterable is read again from memory."""
+    """While a host_map takes its shapes, what it reads from an iterable is kept to read again."""
     iterables = [step for step in steps_of(node) if isinstance(step, Restartable)]
     for step in iterables:
-        step.is_probed = True
+        step.is_probed = step.has_functions = True
     try:
         yield
     finally:
@@ -134,6 +150,11 @@ def probing(node: Node) -> Iterator[None]:
 
 def from_iterable(make: Callable[[], Iterable[Any]]) -> Stream:
     step = Restartable(make)
-    elements.require_an_element("from_iterable", (first := step.first()) is not _END)
-    spec, lineage = elements.described(first)
+    step.is_probed = True
+    (first, _), _, stop, _ = step.draw_from(0)(1)
+    step.is_probed = False
+    if isinstance(stop, ReadError):
+        raise stop
+    elements.require_an_element("from_iterable", len(first))
+    spec, lineage = elements.described(first[0])
     return FromIterable(Metadata(MAX_COUNT, spec, lineage=lineage), SourceInfo(), step)

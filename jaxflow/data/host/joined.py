@@ -11,6 +11,8 @@ from jaxflow.data.core.rounding import has_large_values
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host.collating import cache_of
 
+_CACHED_BYTES = 2**18  # NumPy gathers into a copy first, which should stay in the cache.
+
 
 def windows_of(rows: Array, run: int) -> Array:
     shape = len(rows) - run + 1, run, *rows.shape[1:]
@@ -35,8 +37,13 @@ def gather_joined(
             for target, offset in zip(targets[first:end], offsets[first:end], strict=True):
                 result[target] = rows[offset : offset + run]
         else:
-            chosen = places[first:end]
-            result[chosen] = windows_of(rows, run)[within[chosen]]
+            windows, length = (
+                windows_of(rows, run),
+                max(_CACHED_BYTES // max(result[0].nbytes, 1), 1),
+            )
+            for start in range(first, end, length):
+                chosen = places[start : min(start + length, end)]
+                result[chosen] = windows[within[chosen]]
 
 
 def narrow_into(result: Array, wide: Array, step: Step) -> None:

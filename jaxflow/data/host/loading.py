@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._programs.compiling import bounded_jit
+from jaxflow._programs.compiling import bounded_jit, per_structure
 from jaxflow.data.core import planning, wide
-from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.budget import MAX_BLOCK
 from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import (
@@ -32,12 +31,11 @@ from jaxflow.data.core.indexed import (
 from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, require_decoded
 from jaxflow.data.core.placing import no_mesh, on_one_device
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Given, Record
+from jaxflow.data.core.records import Given, Records
 from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.data.core.stream import int32
-from jaxflow.data.core.wide import u64
-from jaxflow.data.host import elements
-from jaxflow.data.host.collating import Collated, Collator, cache_of
+from jaxflow.data.host.collating import cache_of
+from jaxflow.data.host.fetching import fetch_rows
 from jaxflow.data.host.workers import Pool
 from jaxflow.errors import ReadError
 
@@ -71,7 +69,9 @@ class HostOperator(Operator):
 
         def read(lookup: Lookup) -> Any:
             with Pool() as pool:
-                rows, count, error = _fetch(bare, jax.tree.map(np.asarray, lookup), pool, remember)
+                rows, count, error = fetch_rows(
+                    bare, jax.tree.map(np.asarray, lookup), pool, remember
+                )
             if as_fault:
                 fault = Fault.NONE if error is None else cache_of(bare.step).fault_for(error)
                 return rows, int32(count), int32(fault)
@@ -96,26 +96,23 @@ class HostSource(HostOperator, Source):
     def locate(self, request: Request) -> Plan:
         return Lookup.of(request.within(self.size))
 
-    def records(self, plan: Plan) -> list[Record]:
-        step, indices = self.step, numbers(plan.index)
-        return [
-            Record(step, n, n, key) for n, key in zip(indices, numbers(plan.identity), strict=True)
-        ]
+    def records(self, plan: Plan) -> Records:
+        return Records(indices := numbers(plan.index), indices)
 
 
-_FROM_DEVICE = Given("the input of host_map")
+FROM_DEVICE = Given("the input of host_map")
 
 
 @pytree
 class FromDevice(HostOperator, Unary):
     """Arrays as records, for a `host_map` that follows."""
 
-    moves_rows = False
+    moves_rows, decoder = False, FROM_DEVICE
 
     def locate(self, request: Request) -> Plan:
         return Lookup.of(request := request.each(), self.upstream.locate(request))
 
-    def records(self, plan: Plan) -> list[Record]:
+    def records(self, plan: Plan) -> Records:
         indices, error = numbers(plan.index), None
         if isinstance(plan.inner, Loaded):
             values = unstacked(plan.inner.rows)
@@ -124,11 +121,11 @@ class FromDevice(HostOperator, Unary):
         else:
             values, error = self._computed(plan.inner, len(indices))
         values += [error] * (len(indices) - len(values))
-        return [Record(_FROM_DEVICE, x, n) for x, n in zip(values, indices, strict=True)]
+        return Records(values, indices)
 
     def _computed(self, plans: Plan, count: int) -> tuple[list[Any], ReadError | None]:
         device, values = on_one_device(detached(self.upstream)), list[Any]()
-        capacity = _capacity.eval_shape(device).shape[0]
+        capacity = _capacity(device)
         if count <= MAX_BLOCK:  # Only a few sizes, so that few programs are compiled.
             capacity = min(capacity, 1 if count == 1 else MAX_BLOCK)
         with Pool() as pool, no_mesh():
@@ -146,14 +143,9 @@ def _assembled(operator: Operator, plans: Plan) -> Element:
     return operator.assemble(plans, 1)
 
 
-@bounded_jit()
-def _capacity(operator: Operator) -> jax.Array:
-    """Its length is the most elements in a block. It is jitted so that this is worked out once."""
-    return jnp.zeros(planning.capacity(operator, 256))
-
-
-def from_device(value: Any, position: int) -> Record:
-    return Record(_FROM_DEVICE, value, position)
+@per_structure
+def _capacity(operator: Operator) -> int:
+    return planning.capacity(operator, 256)
 
 
 def numbers(words: Array) -> list[int]:
@@ -202,10 +194,6 @@ def with_device_rows(owner: Any, lookup: Lookup) -> tuple[Any, Lookup]:
     return jax.tree.map(lambda _: 0, owner), computed(owner, lookup)
 
 
-def planned(operator: Operator, start: int, count: int, epoch: int = 0) -> Plan:
-    return planning.plan_from(operator, wide.words_of(start), count, wide.words_of(epoch), np)
-
-
 def load(
     operator: Operator, plans: Plan, count: int, pool: Pool, remember: bool = False
 ) -> tuple[Plan, int, ReadError | None]:
@@ -214,8 +202,9 @@ def load(
 
     def loaded(owner: HostOperator, lookup: Lookup) -> Loaded:
         nonlocal count, first_error
-        lookup = only_where(np.arange(len(lookup.needed)) < count, lookup)
-        rows, good, error = _fetch(owner, lookup, pool, remember)
+        if count < len(lookup.needed):
+            lookup = only_where(np.arange(len(lookup.needed)) < count, lookup)
+        rows, good, error = fetch_rows(owner, lookup, pool, remember)
         if error is not None:
             count, first_error = good, error
         return Loaded(rows)
@@ -227,63 +216,6 @@ def load(
 def reads_rows_again(operator: Operator) -> bool:
     steps = [owner.step for owner in _owners(operator)]
     return Lineage.OVERLAPS in operator.meta.lineage or len(set(steps)) < len(steps)
-
-
-def _fetch(owner: Any, lookup: Lookup, pool: Pool, remember: bool) -> tuple[Any, int, Any]:
-    """The rows, over any leading axes. What is not needed is not read, and is zero."""
-    spec, shape, run = owner.meta.spec, lookup.needed.shape, lookup.run or 1
-    columns, places = elements.blank(spec, lookup.needed.size, run), np.flatnonzero(lookup.needed)
-    good, error = len(places), None
-    if good:
-        is_prefix = places[-1] == good - 1
-        some = [x[:good] for x in columns] if is_prefix else elements.blank(spec, good, run)
-        flat = jax.tree.map(lambda x: x.reshape(lookup.needed.size, *x.shape[len(shape) :]), lookup)
-        flat = rows_at(flat, slice(good) if is_prefix else places)
-        try:
-            with pool.outside_jax():
-                is_read = owner.step.read_into(
-                    wide.unpack(flat.index, np).astype(np.int64), run, some
-                )
-        except ReadError as refusal:
-            is_read, good, error = True, 0, refusal
-        if not is_read:
-            rows = [x.reshape(good * run, *x.shape[2:]) for x in some]
-            count, error = _collate(owner, _each(flat), rows, pool, remember)
-            good = count // run
-        for whole, part in zip(columns, some, strict=True) if not is_prefix else ():
-            whole[places] = part
-    leading = (*shape, *[run] * (lookup.run is not None))
-    rows = jax.tree.unflatten(spec.structure, [x.reshape(leading + x.shape[2:]) for x in columns])
-    each = math.prod(shape[1:])
-    return rows, int(places[good]) // each if error else lookup.needed.size // each, error
-
-
-def _each(lookup: Lookup) -> Lookup:
-    """With an entry for every row of a run."""
-    if lookup.run is None:
-        return lookup
-    index, identity = (
-        wide.pack(np.add.outer(wide.unpack(x, np), np.arange(lookup.run, dtype=u64)).ravel())
-        for x in (lookup.index, lookup.identity)
-    )
-    return Lookup(index, identity, None, None, None)
-
-
-def _collate(owner: Any, lookup: Lookup, rows: list[Array], pool: Pool, remember: bool) -> Collated:
-    """Reads a record once, however often it occurs."""
-    # A callback's operator has no arrays to plan with.
-    can_plan = all(map(is_concrete, jax.tree.leaves(owner)))
-    head = (lambda count: owner.records(planned(owner, 0, count))) if can_plan else None
-    collator, identities = Collator(owner, head), wide.unpack(lookup.identity, np)
-    _, firsts, inverse = np.unique(identities, return_index=True, return_inverse=True)
-    if len(firsts) == len(identities):
-        return collator.collate(owner.records(lookup), rows, pool, remember=remember)
-    in_order, distinct = np.sort(firsts), elements.blank(owner.meta.spec, len(firsts))
-    records = owner.records(rows_at(lookup, in_order))
-    count, error = collator.collate(records, distinct, pool, remember=remember)
-    for whole, part in zip(rows, distinct, strict=True):
-        part.take(in_order.searchsorted(firsts)[inverse], 0, whole, mode="clip")
-    return Collated(int(in_order[count]) if error else len(identities), error)
 
 
 def loaded_type(operator: Operator) -> tuple[Spec, int]:

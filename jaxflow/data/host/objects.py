@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxflow.data.core.arrays import is_numeric
-from jaxflow.data.core.records import Record, Step
+from jaxflow.data.core.records import Records, Step
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import elements
 from jaxflow.data.host.joined import narrow_into, windows_of
@@ -23,22 +23,26 @@ class Objects(Step):
     def __init__(self, source: Any, threads: int) -> None:
         super().__init__(f"the {type(source).__name__}", threads)
         self.source, self.turns = source, threading.Semaphore(threads)
+        self.lends_values = type(source) in (list, tuple, range)  # These never fill a buffer again.
 
     def __reduce__(self) -> Any:
         return type(self), (self.source, self.threads)
 
-    def apply(self, records: list[Record]) -> list[Any]:
-        items, pool = [], reading.pool
+    def evaluate(self, records: Records) -> list[Any]:
+        """A payload is a row number, or the value in a tuple if `read_batch` has found that."""
+        source, items, pool = self.source, [], reading.pool
+        if self.lends_values:
+            with contextlib.suppress(IndexError):  # It has shrunk. Reading each will show where.
+                return [source[index] for index in records.payloads]
         with self.turns:
-            for record in records:
+            for index in records.payloads:
                 if pool.is_closed:
                     raise Abandoned
-                items.append(self._item(record.argument))
+                items.append(index[0] if type(index) is tuple else self._item(index))
         return items
 
     def _item(self, index: int, tries: int = 2) -> Any:
         try:
-            # Copied, since a source may fill the same buffer again, and host_map may change it.
             return elements.own_copy(self.source[index])
         except Exception as error:  # Storage often answers when it is asked again.
             return self._item(index, tries - 1) if tries > 1 else self.failure(index, error)

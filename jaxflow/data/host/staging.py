@@ -31,6 +31,22 @@ Answer = Callable[[int, Any], Any]
 
 _LARGE = 2**16  # Arrays of this many bytes are updated in place.
 
+_IN_NUMPY: dict[str, Any] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "eq": np.equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
+    "convert_element_type": np.asarray,
+}
+
 _host_call_p = Primitive("host_call")
 _host_call_p.multiple_results = True
 _host_call_p.def_abstract_eval(lambda *_, results, **__: results)
@@ -103,6 +119,8 @@ class Staged:
         made = dict.fromkeys(x for each in group for x in each.outvars)
         inputs = [x for x in _variables(y for each in group for y in each.invars) if x not in made]
         outputs = [x for x in made if x in live]
+        if all(map(_is_counting, group)):
+            return _Piece(functools.partial(_counted, group, inputs, outputs), inputs, outputs)
         info = self._jaxpr.debug_info._replace(arg_names=None, result_paths=None)
         jaxpr = self._jaxpr.replace(invars=inputs, outvars=outputs, eqns=group, debug_info=info)
         return _Piece(_compiled(jaxpr, spare), inputs, outputs)
@@ -138,6 +156,26 @@ def _with_copies(values: list[Any], places: list[int]) -> list[Any]:
 def _call(params: Any, answer: Answer, values: list[Any]) -> list[Any]:
     arrays = [x if is_key(x) else np.asarray(x) for x in values]
     return jax.tree.leaves(answer(params["port"], jax.tree.unflatten(params["structure"], arrays)))
+
+
+def _is_counting(equation: JaxprEqn) -> bool:
+    types: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
+    is_small = all(
+        math.prod(x.shape) <= 2 and x.dtype in (bool, np.int32, np.uint32) for x in types
+    )
+    return is_small and equation.primitive.name in _IN_NUMPY
+
+
+def _counted(group: list[JaxprEqn], inputs: Any, outputs: Any, _: Answer, given: list[Any]) -> Any:
+    """Arithmetic on counts is not worth compiling, nor a wait for the device."""
+    values = dict(zip(inputs, map(np.asarray, given), strict=True))
+    for equation in group:
+        operands = (_value(x) if type(x) is Literal else values[x] for x in equation.invars)
+        result: Any = equation.outvars[0]
+        values[result] = np.asarray(
+            _IN_NUMPY[equation.primitive.name](*operands), result.aval.dtype
+        )
+    return [values[x] for x in outputs]
 
 
 def _compiled(jaxpr: Any, spare: set[Any]) -> Callable[[Answer, list[Any]], Sequence[Any]]:

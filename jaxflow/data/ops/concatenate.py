@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.data.core import segments
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Plan, Request
 from jaxflow.data.core.metadata import derive
 from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.records import Draw, Drawn, in_turns
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.stream import (
     Pipeline,
     Pulled,
-    Records,
     Stream,
     derive_stream,
     gather,
@@ -56,12 +57,20 @@ class StreamConcatenate(Joined):
             states.append(part.state)
         return Pulled(block, count, states, fault)
 
-    def records(self, state: Any, epoch: int) -> Records:
-        states = list(state)
-        for number, each in enumerate(self.inputs):
-            for record, inner in each.records(state[number], epoch):
-                states[number] = inner
-                yield record, tuple(states)
+    def records(self, state: Any, epoch: int) -> Draw:
+        draws, states, number = self.draws(state, epoch), list(state), 0
+
+        def draw(count: int) -> Drawn:
+            nonlocal number
+            drawn, before, after = draws[number](count), states[:number], states[number + 1 :]
+            records = in_turns([number] * drawn.size, {number: drawn.records})
+            if drawn.size:
+                states[number] = drawn.state_after(drawn.size)
+            if drawn.stop == Fault.NONE and after:
+                drawn, number = drawn._replace(stop=None), number + 1
+            return drawn._replace(records=records).within(lambda _, own: (before, own, after))
+
+        return draw
 
 
 def build(pipelines: Sequence[Pipeline]) -> Built:

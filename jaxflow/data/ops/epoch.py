@@ -9,7 +9,8 @@ from jaxflow.data.core.arguments import integer_scalar
 from jaxflow.data.core.indexed import Plan, Request, Unary
 from jaxflow.data.core.metadata import Lineage, derive
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Records, Stream, derive_stream
+from jaxflow.data.core.records import Draw
+from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream, derive_stream
 from jaxflow.data.handles.recipe import Built, stage
 
 
@@ -30,7 +31,7 @@ class StreamEpoch(Chained):
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         return self.upstream.pull(state, self.number, requested, capacity)
 
-    def records(self, state: Any, epoch: int) -> Records:
+    def records(self, state: Any, epoch: int) -> Draw:
         return self.upstream.records(state, wide.int_of(self.number))
 
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -13,7 +11,7 @@ import numpy as np
 
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.arguments import Key, function, key_words, whole_number
-from jaxflow.data.core.faults import Stopped, error_for
+from jaxflow.data.core.faults import error_for
 from jaxflow.data.core.indexed import Lookup, Operator, Plan, Request, Unary, rows_at
 from jaxflow.data.core.metadata import (
     UNDECODED,
@@ -27,13 +25,13 @@ from jaxflow.data.core.metadata import (
     yields_records,
 )
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Record, evaluate
+from jaxflow.data.core.records import Draw, Drawn, Records, draw_all
 from jaxflow.data.core.spec import Spec
-from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Records, Stream, count_of, int32
+from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream, count_of, int32
 from jaxflow.data.handles.recipe import Built, Recipe, keyed_stage, stage
 from jaxflow.data.host import elements, loading
-from jaxflow.data.host.collating import Collator, cache_of, steps_of
-from jaxflow.data.host.functions import HostFunction, MaskingFunction
+from jaxflow.data.host.collating import Collator, recorded_error, steps_of
+from jaxflow.data.host.functions import HostFunction, MaskingFunction, with_seeds
 from jaxflow.data.host.iterable import FromIterable, probing
 from jaxflow.data.host.loading import SCALAR, FromDevice, HostOperator
 from jaxflow.data.host.staging import host_call
@@ -42,8 +40,6 @@ from jaxflow.data.host.workers import Pool
 from jaxflow.data.ops.shared.in_order import InOrder, as_stream
 from jaxflow.data.ops.shuffle import RecordBuffer
 from jaxflow.errors import ReadError
-
-_SEEDS = 256
 
 
 @pytree
@@ -59,11 +55,12 @@ class HostMap(HostOperator, Unary):
             seeds = hashing.element_key(secret, hashing.unsharded(each.index, self.meta.shard))
         return Lookup.of(each, (self.upstream.locate(each), seeds))
 
-    def records(self, plan: Plan) -> list[Record]:
-        (inner, words), step, identities = plan.inner, self.step, loading.numbers(plan.identity)
-        seeds = itertools.repeat(None) if words is None else loading.numbers(words)
-        inputs = zip(self.upstream.records(inner), identities, seeds, strict=False)
-        return [Record(step, x, x.position, identity, seed) for x, identity, seed in inputs]
+    def records(self, plan: Plan) -> Records:
+        inner, words = plan.inner
+        payloads, positions = self.upstream.records(inner)
+        return Records(
+            with_seeds(payloads, None if words is None else loading.numbers(words)), positions
+        )
 
 
 @pytree
@@ -80,15 +77,12 @@ class StreamHostMap(Chained):
     def reads(self, state: Any) -> jax.Array:
         return jnp.zeros((), jnp.uint32)
 
-    def seeds(self, key: Any, epoch: int, start: int) -> Iterator[int | None]:
+    def seeded(self, records: Records, key: Any, epoch: int, start: int) -> Records:
         if key is None:
-            return itertools.repeat(None)
-        purpose, words, shard = hashing.Purpose.HOST_MAP, wide.words_of, self.meta.shard
-        blocks = (
-            hashing.draws(key, purpose, words(epoch), words(first), _SEEDS, shard, np)
-            for first in itertools.count(start, _SEEDS)
-        )
-        return itertools.chain.from_iterable(map(loading.numbers, blocks))
+            return records
+        place = wide.words_of(epoch), wide.words_of(start), len(records.payloads)
+        words = hashing.draws(key, hashing.Purpose.HOST_MAP, *place, self.meta.shard, np)
+        return Records(with_seeds(records.payloads, loading.numbers(words)), records.positions)
 
 
 @pytree
@@ -98,16 +92,21 @@ class RecordMap(HostStream, StreamHostMap):
     def element_bytes(self) -> int:
         return self.meta.spec.nbytes
 
-    def records(self, state: Any, epoch: int) -> Records:
-        step, counts = self.step, self.counts
-        position = count_of(state[0] if counts else state)
-        inputs = self.upstream.records(state[1] if counts else state, epoch)
-        for (record, inner), seed in zip(
-            inputs, self.seeds(self.key, epoch, position), strict=False
-        ):
-            place = position if record.position < 0 else record.position
-            position += 1
-            yield Record(step, record, place, 0, seed), (position, inner) if counts else inner
+    def records(self, state: Any, epoch: int) -> Draw:
+        position, state = state if self.counts else (state, state)
+        position, inner = count_of(position), self.upstream.records(state, epoch)
+
+        def draw(count: int) -> Drawn:
+            nonlocal position
+            start, drawn = position, inner(count)
+            position += drawn.size
+            records = drawn.records
+            if min(records.positions[:1], default=0) < 0:  # They have no source but the device.
+                records = Records(records.payloads, range(start, position))
+            drawn = drawn._replace(records=self.seeded(records, self.key, epoch, start))
+            return drawn.within(lambda count, own: (start + count, own)) if self.counts else drawn
+
+        return draw
 
 
 @pytree
@@ -147,14 +146,12 @@ class BlockMap(Calling, StreamHostMap):
     ) -> Any:
         start, epoch, spec = wide.int_of(position), wide.int_of(epoch), self.meta.spec
         values = loading.unstacked(rows_at(inputs, slice(int(count))))
-        records = [loading.from_device(value, n) for n, value in enumerate(values, start)]
+        records = Records(values, range(start, start + len(values)))
         for each, key in reversed(list(zip(self._chain(), keys, strict=True))):
-            seeded = zip(records, each.seeds(key, epoch, start), strict=False)
-            records = [
-                Record(each.step, x, x.position, epoch << 64 | x.position, s) for x, s in seeded
-            ]
+            records = each.seeded(records, key, epoch, start)
         collator, columns = Collator(self), elements.blank(spec, len(jax.tree.leaves(inputs)[0]))
-        count, error = collator.collate(records, columns, pool, remember=True)
+        identities = [epoch << 64 | position for position in records.positions]
+        count, error = collator.collate(records, columns, pool, identities)
         fault = collator.cache.fault_for(error) if error else 0
         return jax.tree.unflatten(spec.structure, columns), int32(count), int32(fault)
 
@@ -165,11 +162,16 @@ class BlockMap(Calling, StreamHostMap):
 
     def over_records(self) -> Node:
         """Numbers go back to the device, but other objects must stay on the host."""
-        if Lineage.UNDECODED not in self.meta.lineage:
-            return StreamFromDevice(self.meta, self.source_info, self)
-        return RecordMap(
-            self.meta, self.source_info, _as_records(self.upstream), self.step, self.key, True
+        if Lineage.UNDECODED in self.meta.lineage:
+            return self.as_record_map()
+        return StreamFromDevice(self.meta, self.source_info, self)
+
+    def as_record_map(self) -> RecordMap:
+        upstream = self.upstream
+        inner = (
+            upstream.as_record_map() if isinstance(upstream, BlockMap) else _as_records(upstream)
         )
+        return RecordMap(self.meta, self.source_info, inner, self.step, self.key, True)
 
 
 def _in_callback(block_map: BlockMap, *arguments: Any) -> Any:
@@ -184,16 +186,22 @@ class StreamFromDevice(Chained):
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         raise NotImplementedError("only a host_map reads it")
 
-    def records(self, state: Any, epoch: int) -> Records:
+    decoder = loading.FROM_DEVICE
+
+    def records(self, state: Any, epoch: int) -> Draw:
         staged = StagedStream(self.upstream)
-        while True:  # One at a time, since the state after each is needed.
+
+        def draw(count: int) -> Drawn:
+            """One at a time, since the state after each is needed."""
+            nonlocal state
             with Pool() as pool:
-                block, count, state, fault = staged.pull(state, epoch, 1, 1, pool)
-            if not count:
-                if fault:
-                    raise Stopped(int(fault))
-                return
-            yield loading.from_device(loading.unstacked(block)[0], -1), state
+                block, found, state, fault = staged.pull(state, epoch, 1, 1, pool)
+            values, after = loading.unstacked(block)[: int(found)], state
+            return Drawn(
+                Records(values, [-1] * len(values)), lambda _: after, None if found else int(fault)
+            )
+
+        return draw
 
 
 def _as_records(node: Any) -> Any:
@@ -219,25 +227,22 @@ def _unshuffled(node: Any) -> Any:
 
 def _first_value(node: Any) -> Any:
     """Under on_error="mask", the first that is not masked, if there is one."""
-    if isinstance(node, BlockMap):
-        chain = node._chain()
-        base = chain[-1].upstream
-        node = StreamFromDevice(base.meta, base.source_info, base)
-        for each in reversed(chain):
-            node = RecordMap(each.meta, each.source_info, node, each.step, each.key, True)
-    stream, value = as_stream(node) if isinstance(node, Operator) else _unshuffled(node), None
+    stream = as_stream(node.as_record_map() if isinstance(node, BlockMap) else _unshuffled(node))
     with probing(stream), jax.core.eval_context():
-        try:
-            for record, _ in stream.records(stream.start(), 0):
-                (value,) = evaluate([record])
+        draw, stop, tried = stream.records(stream.start(), 0), None, 0
+        while stop is None:
+            records, _, stop, _ = draw_all(draw, 1)
+            for value in node.step.evaluate(records) if records.payloads else ():
                 if type(value) is ReadError:
                     raise value
                 if not isinstance(node.step, MaskingFunction) or node.step.last_was_real:
                     return value
-        except Stopped as stop:
-            errors = (cache_of(step).errors.get(stop.fault) for step in steps_of(node))
-            raise next(filter(None, errors), None) or error_for("host_map", stop.fault, 0) from None
-    elements.require_an_element("host_map", value is not None)
+                tried += 1
+    if isinstance(stop, ReadError):
+        raise stop
+    if stop:
+        raise recorded_error(node, stop) or error_for("host_map", stop, 0)
+    elements.require_an_element("host_map", tried)
     raise ReadError("host_map: every element fails, as the log shows. Check the function and data.")
 
 
@@ -267,22 +272,25 @@ def build(
             "host_map: it runs f now, for the shapes, but its key or its input is traced. Call it "
             "outside jit and vmap, and pass the dataset in."
         )
-    step = HostFunction(f, threads, executor)
+    is_on_device = isinstance(upstream, BlockMap) or (
+        isinstance(upstream, Stream) and not yields_records(upstream)
+    )
+    source = upstream if is_on_device else _as_records(upstream)
+    decoder = (upstream.step or loading.FROM_DEVICE) if is_on_device else source.decoder
+    step = HostFunction(*(arguments := (f, decoder, key is not None, threads, executor)))
     if on_error == "mask":
         size = min(node.size for node in nodes_of(upstream) if not inputs_of(node))
-        step = MaskingFunction(size, steps_of(upstream), f, threads, executor)
+        step = MaskingFunction(size, steps_of(upstream), *arguments)
 
     def mapped(spec: Spec, lineage: Lineage) -> Pipeline:
         lineage |= Lineage.NONE if key is None else Lineage.VARIES
         meta = derive(verb, [upstream], spec=spec, computes=False)._replace(lineage=lineage)
         if isinstance(upstream, Operator):
-            return HostMap(meta, _as_records(upstream), step, words)
-        if isinstance(upstream, BlockMap) or not yields_records(upstream):
+            return HostMap(meta, source, step, words)
+        if is_on_device:
             return BlockMap(meta, upstream.source_info, upstream, step, words, True)
         is_direct = isinstance(upstream, FromIterable) or not getattr(upstream, "counts", True)
-        return RecordMap(
-            meta, upstream.source_info, _as_records(upstream), step, words, not is_direct
-        )
+        return RecordMap(meta, upstream.source_info, source, step, words, not is_direct)
 
     first = _first_value(mapped(UNDECODED, upstream.meta.lineage))
     if isinstance(step, MaskingFunction):

@@ -1,7 +1,6 @@
 """Endless datasets, interleaved in fixed shares."""
 
 import heapq
-import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,16 +12,16 @@ import numpy as np
 
 from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import MAX_COUNT, reals
-from jaxflow.data.core.faults import Fault, Stopped
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Plan, Request, lost_by
 from jaxflow.data.core.interleaving import Turns, interleave
 from jaxflow.data.core.metadata import derive
 from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Draw, Drawn, draw_all, in_turns
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.stream import (
     Pipeline,
     Pulled,
-    Records,
     Stream,
     count_of,
     derive_stream,
@@ -35,6 +34,7 @@ from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind
 
+_MAX_DRAWN = 128  # The sizes of records are known only once they are drawn.
 _MAX_DENOMINATOR = 2**31  # so that a product of two numbers below it fits 64 bits
 
 
@@ -85,16 +85,36 @@ class StreamInterleave(Joined):
         block = tree_select(second, blocks[1], blocks[0])
         return Pulled(block, count, (wide.plus(state[0], count), states), fault)
 
-    def records(self, state: Any, epoch: int) -> Records:
-        states = list(state[1])
-        inputs = [x.records(own, epoch) for x, own in zip(self.inputs, states, strict=True)]
-        for start in itertools.count(count_of(state[0]), 256):
-            turns = interleave(np.arange(256, dtype=u64) + u64(start), self.share, MAX_COUNT)[1]
-            for position, turn in enumerate(turns.tolist(), start + 1):
-                if (drawn := next(inputs[turn], None)) is None:
-                    raise Stopped(Fault.EMPTY_MIX)
-                record, states[turn] = drawn
-                yield record, (position, *states)
+    def records(self, state: Any, epoch: int) -> Draw:
+        draws, states = self.draws(state[1], epoch), list(state[1])
+        position, stops = count_of(state[0]), list[Any]([None, None])
+
+        def draw(count: int) -> Drawn:
+            nonlocal position
+            start, before, count = position, states.copy(), min(count, _MAX_DRAWN)
+            turns = interleave(np.arange(count, dtype=u64) + u64(start), self.share, MAX_COUNT)[1]
+            parts, stop = [], None
+            for number in 0, 1:
+                own = np.flatnonzero(turns == number)
+                parts.append(part := draw_all(draws[number], len(own) * (stops[number] is None)))
+                stops[number] = part.stop if stops[number] is None else stops[number]
+                if part.size < len(own):
+                    turns, stop = turns[: own[part.size]], stops[number] or Fault.EMPTY_MIX
+            inner = [part.state_after for part in parts]
+
+            def state_after(count: int) -> Any:
+                counts = np.bincount(turns[:count], minlength=2).tolist()
+                return start + count, [
+                    inner[n](x) if x else before[n] for n, x in enumerate(counts)
+                ]
+
+            position, states[:] = state_after(len(turns))
+            records = in_turns(
+                turns.astype(int).tolist(), {n: x.records for n, x in enumerate(parts)}
+            )
+            return Drawn(records, state_after, stop, sum(part.nbytes for part in parts))
+
+        return draw
 
 
 def _interleaved(first: Any, second: Any, share: Fraction) -> Pipeline:

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jaxflow._loop import loop
 from jaxflow.data.core import hashing, leaks, wide
 from jaxflow.data.core.arguments import MAX_COUNT, whole_number
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Plan, Request, Unary
 from jaxflow.data.core.metadata import Lineage, Mark, Metadata, derive
 from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Draw, Drawn, Records
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.stream import (
     Pipeline,
     Pulled,
-    Records,
     Stateful,
     Stream,
     bound,
@@ -106,15 +107,26 @@ class StreamRepeat(Stateful):
 
     passes_records = True
 
-    def records(self, state: Any, epoch: int) -> Records:
-        passes, empty_passes, inner = count_of(state[0]), int(state[1]), state[2]
-        while (self.count is None or passes < self.count) and empty_passes <= self._patience:
-            with wide.arithmetic():
-                own = int(pass_number(u64(epoch), self.count, u64(passes)))
-            for record, after in self.upstream.records(inner, own):
-                empty_passes = 0
-                yield record, (passes, 0, after)
-            passes, empty_passes, inner = passes + 1, empty_passes + 1, self.upstream.start()
+    def records(self, state: Any, epoch: int) -> Draw:
+        passes, empty_passes, first = count_of(state[0]), int(state[1]), state[2]
+        inner: Draw | None = None
+
+        def draw(count: int) -> Drawn:
+            nonlocal passes, empty_passes, first, inner
+            if passes == self.count or empty_passes > self._patience:
+                return Drawn(Records([], []), int, Fault.NONE)
+            if inner is None:
+                with wide.arithmetic():
+                    number = int(pass_number(u64(epoch), self.count, u64(passes)))
+                inner = self.upstream.records(first, number)
+            drawn, done = inner(count), passes
+            empty_passes *= not drawn.size
+            if drawn.stop == Fault.NONE:
+                passes, empty_passes, first = passes + 1, empty_passes + 1, self.upstream.start()
+                drawn, inner = drawn._replace(stop=None), None
+            return drawn.within(lambda _, own: (done, 0, own))
+
+        return draw
 
 
 def _changes(upstream: Metadata, count: int | None) -> dict[str, Any]:

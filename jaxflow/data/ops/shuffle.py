@@ -1,6 +1,6 @@
 """A permutation of indexed data, and a buffer for streams."""
 
-import itertools
+import bisect
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,16 @@ import numpy as np
 from jaxflow._loop import loop
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.arguments import Key, key_words, whole_number
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Operator, Plan, Request, Unary
 from jaxflow.data.core.metadata import Lineage, Node, derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Record
+from jaxflow.data.core.records import Draw, Drawn, Records
 from jaxflow.data.core.segments import Segments
-from jaxflow.data.core.spec import Element
+from jaxflow.data.core.spec import Array, Element
 from jaxflow.data.core.stream import (
     Pipeline,
     Pulled,
-    Records,
     Stateful,
     count_of,
     derive_stream,
@@ -36,6 +36,7 @@ from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.ops.shared.in_order import as_stream
 
 _MIN_FILL = 32
+_MAX_DRAWN = 4096
 
 
 @pytree
@@ -172,27 +173,69 @@ class RecordBuffer(Buffered):
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         raise NotImplementedError("only a host_map reads it")
 
-    def records(self, state: Any, epoch: int) -> Records:
-        size, given, words = self.buffer_size, count_of(state[0]), wide.words_of(epoch)
-        replay_from = next_replay_from = count_of(state[1]), state[2]
-        arrived, buffer, stale = count_of(state[1]), dict[int, Record](), set(range(size))
-        later = (
-            self.slots(words, wide.words_of(first), 1024, np).tolist()
-            for first in itertools.count(max(arrived - size, 0), 1024)
+    def records(self, state: Any, epoch: int) -> Draw:
+        return _Shuffling(self, state, epoch).draw
+
+
+class _Shuffling:
+    """One reading of a `RecordBuffer`."""
+
+    def __init__(self, buffer: RecordBuffer, state: Any, epoch: int) -> None:
+        self._buffer, self._size, self._epoch = buffer, buffer.buffer_size, wide.words_of(epoch)
+        self._given, self._arrived = count_of(state[0]), count_of(state[1])
+        self._replay_from = self._next_replay_from = self._arrived, state[2]
+        self._inner: Draw | None = buffer.upstream.records(state[2], epoch)
+        self._payloads, self._positions = list[Any]([None] * self._size), [0] * self._size
+        self._is_stale = np.ones(self._size, bool)
+        """Whether each slot is still as it was at the next point to replay from."""
+        self._last: list[int] = []
+
+    def draw(self, count: int) -> Drawn:
+        given, payloads, positions = self._given, self._payloads, self._positions
+        if self._inner is None:
+            slots = [self._last.pop() for _ in range(min(count, len(self._last)))]
+            records, point = Records(payloads, positions).at(slots), self._replay_from
+            self._given += len(slots)
+            return Drawn(records, lambda n: (given + n, point), None if self._last else Fault.NONE)
+        early = max(given + self._size - self._arrived, 0)  # These push out nothing that is due.
+        drawn = self._inner(min(early + count, _MAX_DRAWN))
+        filling = np.arange(min(self._arrived, self._size), self._size)[: drawn.size]
+        exchanged = wide.words_of(max(self._arrived - self._size, 0))
+        slots = np.append(
+            filling, self._buffer.slots(self._epoch, exchanged, drawn.size - len(filling), np)
         )
-        slots = itertools.chain(range(arrived, size), itertools.chain.from_iterable(later))
-        for (record, inner), slot in zip(
-            self.upstream.records(state[2], epoch), slots, strict=False
-        ):
-            leaving, buffer[slot], arrived = buffer.get(slot, record), record, arrived + 1
-            stale.discard(slot)
-            if not stale:
-                replay_from, next_replay_from = next_replay_from, (arrived, inner)
-                stale.update(range(size))
-            if arrived - size > given:
-                yield leaving, (given := given + 1, replay_from)
-        for slot in self.last_order(words, len(buffer), np)[: arrived - given][::-1].tolist():
-            yield buffer.pop(slot), (given := given + 1, replay_from)
+        starts, points = self._replay_points(slots, drawn)
+        leaving = Records([], [])
+        for held, arriving, left in zip((payloads, positions), drawn.records, leaving, strict=True):
+            for slot, entry in zip(slots.tolist(), arriving, strict=True):
+                left.append(held[slot])
+                held[slot] = entry
+        self._arrived, self._given = self._arrived + drawn.size, given + max(drawn.size - early, 0)
+        if drawn.stop == Fault.NONE:
+            order = self._buffer.last_order(self._epoch, min(self._arrived, self._size), np)
+            self._inner, self._last = None, order[: self._arrived - self._given].tolist()
+
+        def state_after(count: int) -> Any:
+            return given + count, points[bisect.bisect_right(starts, early + count) - 1]
+
+        records = leaving.at(slice(early, None))
+        nbytes = drawn.nbytes * len(records.payloads) // max(drawn.size, 1)
+        return Drawn(records, state_after, drawn.stop or None, nbytes)
+
+    def _replay_points(self, slots: Array, drawn: Drawn) -> tuple[list[int], list[Any]]:
+        """After how many of these arrivals each point takes over, and the points."""
+        starts, points = [0], [self._replay_from]
+        while len(rest := slots[starts[-1] :]):
+            fresh = np.flatnonzero(self._is_stale[rest])
+            self._is_stale[rest] = False
+            if self._is_stale.any():
+                break
+            starts.append(starts[-1] + 1 + int(fresh[np.unique(rest[fresh], True)[1]].max()))
+            points.append(self._next_replay_from)
+            self._next_replay_from = self._arrived + starts[-1], drawn.state_after(starts[-1])
+            self._is_stale[:] = True
+        self._replay_from = points[-1]
+        return starts, points
 
 
 def build(upstream: Pipeline, key: Key, buffer_size: Any) -> Built:

@@ -7,17 +7,12 @@ import jax.numpy as jnp
 
 from jaxflow.data.core import leaks, wide
 from jaxflow.data.core.arguments import whole_number
+from jaxflow.data.core.budget import BLOCK_BYTES
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.metadata import ENDLESS_REMEDY, derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.stream import (
-    Pipeline,
-    Pulled,
-    Records,
-    Stateful,
-    Stream,
-    count_of,
-    derive_stream,
-)
+from jaxflow.data.core.records import Draw, Drawn, draw_all
+from jaxflow.data.core.stream import Pipeline, Pulled, Stateful, Stream, count_of, derive_stream
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.ops.shared.slices import Slice
 
@@ -38,12 +33,17 @@ class Take(Stateful):
 
     passes_records = True
 
-    def records(self, state: Any, epoch: int) -> Records:
-        counts = range(count_of(state[0]) + 1, self.count + 1)
-        for count, (record, inner) in zip(
-            counts, self.upstream.records(state[1], epoch), strict=False
-        ):
-            yield record, (count, inner)
+    def records(self, state: Any, epoch: int) -> Draw:
+        position, inner = count_of(state[0]), self.upstream.records(state[1], epoch)
+
+        def draw(count: int) -> Drawn:
+            nonlocal position
+            start, drawn = position, draw_all(inner, min(count, self.count - position), BLOCK_BYTES)
+            position += drawn.size
+            stop = Fault.NONE if position == self.count else drawn.stop
+            return drawn._replace(stop=stop).within(lambda count, own: (start + count, own))
+
+        return draw
 
 
 def build(upstream: Pipeline, n: Any) -> Built:

@@ -1,6 +1,7 @@
 """Tuples of elements at the same position."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.data.core import leaks, segments
-from jaxflow.data.core.faults import Fault, Stopped
+from jaxflow.data.core.budget import BLOCK_BYTES
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Operator, Plan, Request
 from jaxflow.data.core.metadata import ENDLESS_REMEDY, derive
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.records import Record, zipped
+from jaxflow.data.core.records import Draw, Drawn, Records, Step, Zipping, draw_all, zipped
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.core.stream import Pipeline, Pulled, Records, Stream, derive_stream
+from jaxflow.data.core.stream import Pipeline, Pulled, Stream, derive_stream
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.ops.shared.joining import Joined, of_one_kind
 
@@ -35,9 +37,12 @@ class Zip(Operator):
 
     passes_records = True
 
-    def records(self, plan: Plan) -> list[Record]:
-        columns = (x.records(part) for x, part in zip(self.inputs, plan, strict=True))
-        return list(map(zipped, zip(*columns, strict=True)))
+    def records(self, plan: Plan) -> Records:
+        return zipped([x.records(part) for x, part in zip(self.inputs, plan, strict=True)])
+
+    @property
+    def decoder(self) -> Step:
+        return Zipping([each.decoder for each in self.inputs])
 
 
 @pytree
@@ -56,20 +61,38 @@ class StreamZip(Joined):
         fault = jnp.where(ends, 0, jnp.where(faults > 0, faults, Fault.UNEQUAL_LENGTHS.value))
         return Pulled(tuple(p.block for p in parts), count, [p.state for p in parts], fault)
 
-    def records(self, state: Any, epoch: int) -> Records:
-        inputs = [x.records(own, epoch) for x, own in zip(self.inputs, state, strict=True)]
+    def records(self, state: Any, epoch: int) -> Draw:
+        draws = self.draws(state, epoch)
         finite = [n for n, each in enumerate(self.inputs) if not each.meta.endless]
-        while True:
-            parts = {n: next(inputs[n], None) for n in finite}
-            if finite and not any(parts.values()):
-                return
-            row = [parts[n] if n in parts else next(each, None) for n, each in enumerate(inputs)]
-            if not all(row):
-                if finite:
-                    raise Stopped(Fault.UNEQUAL_LENGTHS)
-                return
-            records, states = zip(*filter(None, row), strict=True)
-            yield zipped(records), states
+        lead, stops = min(finite, default=0), dict[int, Any]()
+
+        def own(number: int, count: int, max_bytes: float = math.inf) -> Drawn:
+            part = draw_all(draws[number], 0 if number in stops else count, max_bytes)
+            if part.stop is not None:
+                stops[number] = part.stop
+            return part
+
+        def draw(count: int) -> Drawn:
+            first = own(lead, count, BLOCK_BYTES)
+            parts = [first if n == lead else own(n, first.size) for n in range(len(draws))]
+            records, states = zipped([x.records for x in parts]), [x.state_after for x in parts]
+            stop = None
+            if short := [
+                n for n, x in enumerate(parts) if x.size == len(records.payloads) < first.size
+            ]:
+                stop = stops[short[0]] or (Fault.UNEQUAL_LENGTHS if finite else Fault.NONE)
+            elif lead in stops:  # The other finite inputs must end here too.
+                longer = [n for n in finite if own(n, 1).size]
+                failed = next(filter(None, (stops.get(n) for n in finite or [lead])), Fault.NONE)
+                stop = failed or (Fault.UNEQUAL_LENGTHS if longer else Fault.NONE)
+            nbytes = sum(x.nbytes for x in parts)
+            return Drawn(records, lambda count: [each(count) for each in states], stop, nbytes)
+
+        return draw
+
+    @property
+    def decoder(self) -> Step:
+        return Zipping([each.decoder for each in self.inputs])
 
 
 def build(pipelines: Sequence[Pipeline]) -> Built:

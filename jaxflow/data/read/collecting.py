@@ -13,7 +13,7 @@ from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Pipeline
 from jaxflow.data.ops.shared.in_order import as_stream
 from jaxflow.data.ops.sources import stored_rows
-from jaxflow.data.read.host import reader_for
+from jaxflow.data.read.kinds import reader_for
 from jaxflow.data.read.streams import StreamReader
 
 _MAX_BLOCK = 2**15

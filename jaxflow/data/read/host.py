@@ -3,49 +3,32 @@
 import abc
 import contextlib
 import functools
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxflow._elementwise import is_key, without_key_type
-from jaxflow._programs.compiling import bounded_jit
-from jaxflow._tracing import AnyFunction, is_tracing
-from jaxflow.data.core import planning, wide
+from jaxflow._programs.compiling import bounded_jit, per_structure
+from jaxflow._tracing import AnyFunction
 from jaxflow.data.core.arguments import MAX_COUNT
-from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
-from jaxflow.data.core.indexed import only_where, rows_at
-from jaxflow.data.core.metadata import Lineage, require_decoded
-from jaxflow.data.core.placing import dealt_out, replicate
+from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
-from jaxflow.data.core.stream import Pipeline, Stream, count_up, int32
-from jaxflow.data.core.wide import u64
-from jaxflow.data.host import loading
-from jaxflow.data.host.arrow import ArrowRows
+from jaxflow.data.core.stream import count_up, int32
 from jaxflow.data.host.collating import cache_of, steps_of
-from jaxflow.data.host.feeds import FIXED_RECORDS
-from jaxflow.data.host.files import Files
-from jaxflow.data.host.streams import StagedStream, Usage, detached_stream
+from jaxflow.data.host.streams import Usage
 from jaxflow.data.host.workers import Pace, Pool, ahead
-from jaxflow.data.ops.distribute import distributed
-from jaxflow.data.read.agreement import require_agreement, spans_all_processes
+from jaxflow.data.read.agreement import require_agreement
 from jaxflow.data.read.base import AnyState, Block, Reader, Ready
 from jaxflow.data.read.cursor import Cursor, Loop
-from jaxflow.data.read.indexed import IndexedReader
-from jaxflow.data.read.streams import StreamReader, StreamState, stacked
-from jaxflow.errors import ReadError, StreamError
+from jaxflow.errors import StreamError
 
 _SHARED_BLOCK = 8  # Processes must make the same calls, so there the length cannot follow a clock.
-_SMALL_BYTES, _MAX_SMALL_BLOCK = 2**20, 1024
 
 
 class HostBlock(NamedTuple):
     rows: Block
-    """On the device, with whatever comes from the host loaded."""
+    """With whatever comes from the host loaded."""
     start: int
     count: int  # type: ignore[assignment]
     state_after: Callable[[int], AnyState]
@@ -73,8 +56,14 @@ class HostReader(Reader):
 
     def fixed_length(self) -> int | None:
         """The length of every block, where it must not depend on timing."""
-        sharding = self.pipeline.sharding
-        return None if sharding is None or sharding.is_fully_addressable else _SHARED_BLOCK
+        return _SHARED_BLOCK if self.is_shared else None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes read it too."""
+        return (
+            self.pipeline.sharding is not None and not self.pipeline.sharding.is_fully_addressable
+        )
 
     def forget(self, everything: bool) -> None:
         for step in steps_of(self.pipeline):
@@ -110,7 +99,8 @@ class HostReader(Reader):
         def read(state: AnyState, position: int) -> Iterator[HostBlock]:
             while position < end:
                 usage, count = Usage(), min(pace.length, end - position)
-                yield (block := self.load(state, position, count, capacity, pool, usage))
+                block = self.load(state, position, count, capacity, pool, usage)
+                yield block._replace(rows=jax.device_put(block.rows))
                 if block.is_last:
                     return
                 pace.update(pool, count, usage.seconds, usage.nbytes)
@@ -142,26 +132,21 @@ class HostReader(Reader):
             for block in blocks:
                 start = 0
                 while start < block.count:
-                    if block.count - start >= self._unrolled > 1:
+                    if block.count - start >= _unrolled_capacity(self.compiled) > 1:
                         elements = _elements(self.compiled, block.rows, int32(start))
                     else:
                         elements = [_element(self.compiled, block.rows, int32(start))]
                     yield elements, functools.partial(_state_within, block, start)
                     start += len(elements)
 
-    @functools.cached_property
-    def _unrolled(self) -> int:
-        return _capacities.eval_shape(self.compiled).shape[0]
-
 
 def _state_within(block: HostBlock, start: int, count: int) -> AnyState:
     return block.state_after(start + count)
 
 
-@bounded_jit()
-def _capacities(reader: Reader) -> jax.Array:
-    """Its shape holds them. It is jitted so that they are worked out once for each structure."""
-    return jnp.zeros((reader.unrolled_capacity(),))
+@per_structure
+def _unrolled_capacity(reader: Reader) -> int:
+    return reader.unrolled_capacity()
 
 
 @bounded_jit()
@@ -210,169 +195,3 @@ class _HostCursor(Cursor):
 
     def close(self) -> None:
         self._blocks.close()
-
-
-@pytree
-class IndexedHostReader(HostReader, IndexedReader):
-    @functools.cached_property
-    def compiled(self) -> Reader:
-        return IndexedReader(loading.detached(self.pipeline))
-
-    @functools.cached_property
-    def block_capacity(self) -> int:
-        nbytes, size = _nbytes.eval_shape(self.compiled).shape[0], self.length
-        capacity = block_length(BLOCK_BYTES, nbytes, min(size, MAX_BLOCK))
-        if all(isinstance(step, Files | ArrowRows) for step in steps_of(self.pipeline)):
-            return max(capacity, block_length(_SMALL_BYTES, nbytes, min(size, _MAX_SMALL_BLOCK)))
-        return capacity
-
-    def fixed_length(self) -> int | None:
-        if any(step.sees_batches for step in steps_of(self.pipeline)):
-            return max(FIXED_RECORDS // loading.loaded_type(self.pipeline)[1], 1)
-        return super().fixed_length()
-
-    @functools.cached_property
-    def _reads_rows_again(self) -> bool:
-        return loading.reads_rows_again(self.pipeline)
-
-    def load(
-        self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
-    ) -> HostBlock:
-        operator, began = self.pipeline, time.perf_counter()
-        plans = loading.planned(operator, position, capacity)
-        plans, good, error = loading.load(operator, plans, count, pool, self._reads_rows_again)
-        usage.seconds += time.perf_counter() - began
-        pool.require_open()
-        if error is not None and not (
-            operator.sharding is None or operator.sharding.is_fully_addressable
-        ):
-            good = 0  # The other processes have not stopped here, and must not be met half way.
-        rows = jax.device_put(plans) if operator.sharding is None else operator.placed(plans)
-        failure = functools.partial(self._failure, error, position + good) if error else None
-        state_after = functools.partial(self.moved, state, position)
-        return HostBlock(rows, position, good, state_after, error is not None, failure)
-
-    def _failure(self, error: ReadError, position: int) -> ReadError:
-        self.forget(everything=False)
-        error.add_note(f"The dataset has given {position:,} elements, and can resume from there.")
-        return error
-
-    def load_shards(self, held: None, indices: Sequence[int], shards: int, shared: bool) -> Any:
-        if not self.length:
-            return None
-        index = np.array(indices, u64)[:, None]
-        plans = only_where(index < u64(self.length), planning.plan_at(self.pipeline, index))
-        with Pool() as pool:
-            plans, _, error = loading.load(
-                self.pipeline, plans, len(index), pool, self._reads_rows_again
-            )
-        if error is not None:
-            raise self._failure(error, min(indices))
-        return plans, np.tile(wide.words_of(self.length), (len(index), 1)), None
-
-
-@bounded_jit()
-def _nbytes(reader: Reader) -> jax.Array:
-    return jnp.zeros(planning.cost(reader.pipeline).nbytes, bool)
-
-
-@pytree
-class StreamHostReader(HostReader, StreamReader):
-    """One device runs the stream, once, and its blocks are then dealt out."""
-
-    @functools.cached_property
-    def _staged(self) -> StagedStream:
-        stream = self.pipeline
-        return StagedStream(stream if stream.sharding is None else stream.upstream)
-
-    @functools.cached_property
-    def compiled(self) -> Reader:
-        if is_tracing():  # Its arrays may be traced, and only its shapes are wanted.
-            return StreamReader(detached_stream(self.pipeline, []))
-        return StreamReader(distributed(self._staged.detached, self.pipeline.sharding))
-
-    @functools.cached_property
-    def block_capacity(self) -> int:
-        self._staged.prepare(capacity := max(self.unrolled_capacity(), self.loop_capacity()))
-        return capacity
-
-    @functools.cached_property
-    def _capacity(self) -> int:
-        return self.block_capacity
-
-    def pull(
-        self, state: Any, requested: int, capacity: int, pool: Pool | None = None, usage: Any = None
-    ) -> tuple[Block, int, Any]:
-        with Pool() if pool is None else contextlib.nullcontext(pool) as pool:
-            block, count, held, fault = self._staged.pull(
-                state.held, 0, requested, capacity, pool, usage
-            )
-        position = wide.words_of(wide.int_of(state.position) + int(count))
-        return block, int(count), StreamState(position, int32(int(fault)), held)
-
-    def load(
-        self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
-    ) -> HostBlock:
-        block, good, after = self.pull(state, count, capacity, pool, usage)
-        fault, sharding, found = int(after.fault), self.pipeline.sharding, None
-
-        @functools.cache
-        def state_after(taken: int) -> AnyState:
-            """Within the block, or before a fault, it is found by pulling again."""
-            known = (
-                after
-                if taken == count
-                else self.pull(state, taken, capacity)[2]
-                if taken
-                else state
-            )
-            return replicate(known, sharding)
-
-        if spans_all_processes(sharding):
-            found = (
-                rows_at(jax.tree.map(without_key_type, block), slice(good)),
-                np.array([good, fault > 0]),
-            )
-        failure = (
-            functools.partial(self.error_for, "reading", fault, position + good) if fault else None
-        )
-        if fault:
-            state_after(good)  # Now, since the failed pass is forgotten once its error is raised.
-        return HostBlock(
-            dealt_out(block, sharding), position, good, state_after, good < count, failure, found
-        )
-
-    def error_for(self, verb: str, fault: int, position: int) -> Exception:
-        errors = [cache_of(step).errors.get(fault) for step in steps_of(self.pipeline)]
-        self.forget(everything=False)
-        return next(filter(None, errors), None) or super().error_for(verb, fault, position)
-
-    def load_shards(self, held: Any, indices: Sequence[int], shards: int, shared: bool) -> Any:
-        held, results = _on_host(held), []
-        rounds: dict[int, Any] = {}
-        for place, index in enumerate(indices):
-            if index // shards not in rounds:
-                state = rows_at(held, place)
-                block, count, after = self.pull(state, shards, shards)
-                block = _on_host(block)
-                if shared and not rounds:
-                    require_agreement(
-                        "next", wide.int_of(state.position), rows_at(block, slice(count))
-                    )
-                rounds[index // shards] = block, after
-            block, after = rounds[index // shards]
-            reached = after.position * (after.fault == 0)
-            results.append((rows_at(block, [index % shards]), reached, after))
-        return stacked(results)
-
-
-def _on_host(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), tree)
-
-
-def reader_for(pipeline: Pipeline, sharding: jax.NamedSharding | None = None) -> Reader:
-    """The one place that asks which kind of pipeline it is."""
-    on_host, pipeline = Lineage.ON_HOST in pipeline.meta.lineage, distributed(pipeline, sharding)
-    if isinstance(pipeline, Stream):
-        return (StreamHostReader if on_host else StreamReader)(pipeline)
-    return (IndexedHostReader if on_host else IndexedReader)(pipeline)

@@ -13,6 +13,7 @@ from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Stream, int32, tree_select
 
 _BLOCK_BYTES = 2**18  # Blocks that stay in cache.
+_HOST_BYTES = 2**22  # Each of these costs a few calls from Python.
 _MAX_BLOCK = 2**13
 
 
@@ -24,9 +25,8 @@ class Progress(NamedTuple):
 
 
 def input_capacity(upstream: Stream, wanted: int) -> int:
-    return block_length(
-        _BLOCK_BYTES, upstream.element_bytes(), min(wanted, upstream.size, _MAX_BLOCK)
-    )
+    nbytes = _HOST_BYTES if Lineage.ON_HOST in upstream.meta.lineage else _BLOCK_BYTES
+    return block_length(nbytes, upstream.element_bytes(), min(wanted, upstream.size, _MAX_BLOCK))
 
 
 class _Loop(NamedTuple):

@@ -8,27 +8,18 @@ import jax.numpy as jnp
 
 from jaxflow.data.core import planning, wide
 from jaxflow.data.core.arguments import MAX_COUNT
-from jaxflow.data.core.faults import Fault, Stopped
+from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Lookup, Operator, only_where
 from jaxflow.data.core.metadata import inputs_of
 from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Draw, Drawn, Records
 from jaxflow.data.core.segments import BoundariesUnknown
-from jaxflow.data.core.stream import (
-    Pipeline,
-    Pulled,
-    Records,
-    SourceInfo,
-    Stream,
-    count_of,
-    int32,
-    iota,
-)
+from jaxflow.data.core.stream import Pipeline, Pulled, SourceInfo, Stream, count_of, int32, iota
 from jaxflow.data.host import loading
 from jaxflow.data.host.feeds import IndexedStage
+from jaxflow.data.host.fetching import planned
 from jaxflow.data.host.loading import HostOperator, Loaded
 from jaxflow.data.host.streams import Calling, Ports, pull_from
-
-_RECORDS_PLANNED = 256
 
 
 @pytree
@@ -75,13 +66,19 @@ class InOrder(Calling):
     def fault_at_end(self) -> Any:
         return int32(Fault.UNCOUNTABLE if self.meta.endless else Fault.NONE)
 
-    def records(self, state: Any, epoch: int) -> Records:
-        for start in range(count_of(state), self.upstream.size, _RECORDS_PLANNED):
-            stop = min(start + _RECORDS_PLANNED, self.upstream.size)
-            plans = loading.planned(self.upstream, start, stop - start, epoch)
-            yield from zip(self.upstream.records(plans), range(start + 1, stop + 1), strict=True)
-        if self.meta.endless:
-            raise Stopped(Fault.UNCOUNTABLE)
+    def records(self, state: Any, epoch: int) -> Draw:
+        position, size = count_of(state), self.upstream.size
+
+        def draw(count: int) -> Drawn:
+            nonlocal position
+            start, position, records = position, min(position + count, size), Records([], [])
+            if position > start:
+                records = self.upstream.records(
+                    planned(self.upstream, start, position - start, epoch)
+                )
+            return Drawn(records, start.__add__, self.fault_at_end if position == size else None)
+
+        return draw
 
     def element_bytes(self) -> int:
         return planning.cost(loading.detached(self.upstream)).nbytes if self.upstream.size else 1

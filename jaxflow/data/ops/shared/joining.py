@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxflow._elementwise import select
 from jaxflow.data.core.indexed import Operator, Plan, only_where, rows_at
 from jaxflow.data.core.metadata import UNDECODED, Lineage, Node, yields_records
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.records import Record
+from jaxflow.data.core.records import Choosing, Draw, Records, Step, in_turns
 from jaxflow.data.core.spec import Element, require_same
 from jaxflow.data.core.stream import Pipeline, Stream
 from jaxflow.data.ops.shared.in_order import as_stream
@@ -43,13 +44,17 @@ class Choice(Operator):
 
     passes_records = True
 
-    def records(self, plan: Plan) -> list[Record]:
-        chosen, parts = plan
-        own = [
-            iter(operator.records(rows_at(part, chosen == number)))
-            for number, (operator, part) in enumerate(zip(self.inputs, parts, strict=True))
-        ]
-        return [next(own[number]) for number in chosen.tolist()]
+    def records(self, plan: Plan) -> Records:
+        numbers, parts = plan
+        own = {
+            n: self.inputs[n].records(rows_at(parts[n], numbers == n))
+            for n in np.unique(numbers).tolist()
+        }
+        return in_turns(numbers.tolist(), own)
+
+    @property
+    def decoder(self) -> Step:
+        return Choosing([each.decoder for each in self.inputs])
 
 
 @pytree
@@ -68,6 +73,13 @@ class Joined(Stream):
         return functools.reduce(jnp.add, map(lambda x, own: x.reads(own), self.inputs, state))
 
     passes_records = True
+
+    @property
+    def decoder(self) -> Step:
+        return Choosing([each.decoder for each in self.inputs])
+
+    def draws(self, states: Any, epoch: int) -> list[Draw]:
+        return [each.records(own, epoch) for each, own in zip(self.inputs, states, strict=True)]
 
 
 def common_element(verb: str, inputs: Sequence[Node]) -> dict[str, Any]:

@@ -9,11 +9,14 @@ from jaxflow.data.core import wide
 from jaxflow.data.core.indexed import Plan, Request, Unary
 from jaxflow.data.core.metadata import derive
 from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Draw, Drawn
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Element
-from jaxflow.data.core.stream import Pipeline, Records, Stream, bound, count_of, derive_stream
+from jaxflow.data.core.stream import Pipeline, Stream, bound, count_of, derive_stream
 from jaxflow.data.core.wide import u64
 from jaxflow.data.ops.shared.compaction import Compaction
+
+_MAX_DRAWN = 4096
 
 
 @pytree
@@ -51,11 +54,28 @@ class Stride(Compaction):
 
     passes_records = True
 
-    def records(self, state: Any, epoch: int) -> Records:
-        numbered = enumerate(self.upstream.records(state[2], epoch), count_of(state[0]))
-        for index, (record, inner) in numbered:
-            if index >= self.first and (index - self.first) % self.spacing == 0:
-                yield record, (index + 1, 0, inner)
+    def records(self, state: Any, epoch: int) -> Draw:
+        position, inner, spacing = (
+            count_of(state[0]),
+            self.upstream.records(state[2], epoch),
+            self.spacing,
+        )
+
+        def draw(count: int) -> Drawn:
+            nonlocal position
+            start, gap = position, max(self.first - position, (self.first - position) % spacing)
+            drawn = inner(min(gap + (count - 1) * spacing + 1, _MAX_DRAWN))
+            position, own_state = start + drawn.size, drawn.state_after
+
+            def state_after(count: int) -> Any:
+                used = gap + (count - 1) * spacing + 1
+                return start + used, 0, own_state(used)
+
+            records = drawn.records.at(slice(gap, None, spacing))
+            nbytes = drawn.nbytes * len(records.payloads) // max(drawn.size, 1)
+            return Drawn(records, state_after, drawn.stop, nbytes)
+
+        return draw
 
 
 def every(verb: str, upstream: Pipeline, first: int, spacing: int, **changes: Any) -> Pipeline:

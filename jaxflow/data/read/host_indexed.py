@@ -1,0 +1,108 @@
+"""Reads indexed host data: a block is plans, with their rows loaded."""
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow._programs.compiling import per_structure
+from jaxflow.data.core import planning, wide
+from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
+from jaxflow.data.core.indexed import only_where
+from jaxflow.data.core.placing import placed_for
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.spec import Element
+from jaxflow.data.core.wide import u64
+from jaxflow.data.host import loading
+from jaxflow.data.host.arrow import ArrowRows
+from jaxflow.data.host.collating import steps_of
+from jaxflow.data.host.feeds import FIXED_RECORDS
+from jaxflow.data.host.fetching import Planner
+from jaxflow.data.host.files import Files
+from jaxflow.data.host.streams import Usage
+from jaxflow.data.host.workers import Pool
+from jaxflow.data.read.base import Reader
+from jaxflow.data.read.host import HostBlock, HostReader
+from jaxflow.data.read.indexed import IndexedReader, State
+from jaxflow.errors import ReadError
+
+# Where reading runs no code of the user's, small elements come in longer blocks.
+_SMALL_BYTES, _MAX_SMALL_BLOCK = 2**20, 1024
+
+
+@pytree
+class IndexedHostReader(HostReader, IndexedReader):
+    @functools.cached_property
+    def compiled(self) -> Reader:
+        return IndexedReader(loading.detached(self.pipeline))
+
+    @functools.cached_property
+    def block_capacity(self) -> int:
+        nbytes, size = _element_bytes(self.compiled), self.length
+        capacity = block_length(BLOCK_BYTES, nbytes, min(size, MAX_BLOCK))
+        if all(isinstance(step, Files | ArrowRows) for step in steps_of(self.pipeline)):
+            return max(capacity, block_length(_SMALL_BYTES, nbytes, min(size, _MAX_SMALL_BLOCK)))
+        return capacity
+
+    def fixed_length(self) -> int | None:
+        if any(step.sees_batches for step in steps_of(self.pipeline)):
+            return max(FIXED_RECORDS // loading.loaded_type(self.pipeline)[1], 1)
+        return super().fixed_length()
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner(self.pipeline)
+
+    def moved(self, state: Any, position: int, count: int) -> State:
+        """Left on the host, where the next read needs it."""
+        fields: Any = wide.words_of(position + count), np.False_
+        return placed_for(self.pipeline, State(*fields))
+
+    def element_at(self, index: int | jax.Array) -> Element:
+        self.forget(everything=True)
+        return super().element_at(index)
+
+    @functools.cached_property
+    def _reads_rows_again(self) -> bool:
+        return loading.reads_rows_again(self.pipeline)
+
+    def load(
+        self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
+    ) -> HostBlock:
+        operator, began = self.pipeline, time.perf_counter()
+        plans = self._planner.plans(position, capacity)
+        plans, good, error = loading.load(operator, plans, count, pool, self._reads_rows_again)
+        usage.seconds += time.perf_counter() - began
+        pool.require_open()
+        if error is not None and self.is_shared:
+            good = 0  # The other processes have not stopped here, and must not be met half way.
+        rows = plans if operator.sharding is None else operator.placed(plans)
+        failure = functools.partial(self._failure, error, position + good) if error else None
+        state_after = functools.partial(self.moved, state, position)
+        return HostBlock(rows, position, good, state_after, error is not None, failure)
+
+    def _failure(self, error: ReadError, position: int) -> ReadError:
+        self.forget(everything=False)
+        error.add_note(f"The dataset has given {position:,} elements, and can resume from there.")
+        return error
+
+    def load_shards(self, held: None, indices: Sequence[int], shards: int, shared: bool) -> Any:
+        if not self.length:
+            return None
+        index = np.array(indices, u64)[:, None]
+        plans = only_where(index < u64(self.length), planning.plan_at(self.pipeline, index))
+        with Pool() as pool:
+            plans, _, error = loading.load(
+                self.pipeline, plans, len(index), pool, self._reads_rows_again
+            )
+        if error is not None:
+            raise self._failure(error, min(indices))
+        return plans, np.tile(wide.words_of(self.length), (len(index), 1)), None
+
+
+@per_structure
+def _element_bytes(reader: Reader) -> int:
+    return planning.cost(reader.pipeline).nbytes

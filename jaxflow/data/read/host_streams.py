@@ -1,0 +1,115 @@
+"""Reads a stream over host data, which one device runs in compiled pieces."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow._elementwise import is_key, without_key_type
+from jaxflow._tracing import is_tracing
+from jaxflow.data.core import wide
+from jaxflow.data.core.indexed import rows_at
+from jaxflow.data.core.placing import dealt_out, placed_for
+from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.stream import int32
+from jaxflow.data.host.collating import recorded_error
+from jaxflow.data.host.streams import StagedStream, Usage, detached_stream
+from jaxflow.data.host.workers import Pool
+from jaxflow.data.ops.distribute import distributed
+from jaxflow.data.read.agreement import require_agreement, spans_all_processes
+from jaxflow.data.read.base import AnyState, Block, Reader
+from jaxflow.data.read.host import HostBlock, HostReader
+from jaxflow.data.read.streams import StreamReader, StreamState, stacked
+
+
+@pytree
+class StreamHostReader(HostReader, StreamReader):
+    """One device runs the stream, once, and its blocks are then dealt out."""
+
+    @functools.cached_property
+    def _staged(self) -> StagedStream:
+        stream = self.pipeline
+        return StagedStream(stream if stream.sharding is None else stream.upstream)
+
+    @functools.cached_property
+    def compiled(self) -> Reader:
+        if is_tracing():  # Its arrays may be traced, and only its shapes are wanted.
+            return StreamReader(detached_stream(self.pipeline, []))
+        return StreamReader(distributed(self._staged.detached, self.pipeline.sharding))
+
+    @functools.cached_property
+    def block_capacity(self) -> int:
+        self._staged.prepare(capacity := max(self.unrolled_capacity(), self.loop_capacity()))
+        return capacity
+
+    @functools.cached_property
+    def _capacity(self) -> int:
+        return self.block_capacity
+
+    def pull(
+        self, state: Any, requested: int, capacity: int, pool: Pool | None = None, usage: Any = None
+    ) -> tuple[Block, int, Any]:
+        with Pool() if pool is None else contextlib.nullcontext(pool) as pool:
+            block, count, held, fault = self._staged.pull(
+                state.held, 0, requested, capacity, pool, usage
+            )
+        position = wide.words_of(wide.int_of(state.position) + int(count))
+        return block, int(count), StreamState(position, int32(int(fault)), held)
+
+    def load(
+        self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
+    ) -> HostBlock:
+        block, good, after = self.pull(state, count, capacity, pool, usage)
+        fault, sharding, found = int(after.fault), self.pipeline.sharding, None
+
+        @functools.cache
+        def state_after(taken: int) -> AnyState:
+            """Within the block, or before a fault, it is found by pulling again."""
+            if taken == count:
+                return placed_for(self.pipeline, after)
+            return placed_for(
+                self.pipeline, self.pull(state, taken, capacity)[2] if taken else state
+            )
+
+        if spans_all_processes(sharding):
+            found = (
+                rows_at(jax.tree.map(without_key_type, block), slice(good)),
+                np.array([good, fault > 0]),
+            )
+        failure = (
+            functools.partial(self.error_for, "reading", fault, position + good) if fault else None
+        )
+        if fault:
+            state_after(good)  # Now, since the failed pass is forgotten once its error is raised.
+        return HostBlock(
+            dealt_out(block, sharding), position, good, state_after, good < count, failure, found
+        )
+
+    def error_for(self, verb: str, fault: int, position: int) -> Exception:
+        self.forget(everything=False)
+        return recorded_error(self.pipeline, fault) or super().error_for(verb, fault, position)
+
+    def load_shards(self, held: Any, indices: Sequence[int], shards: int, shared: bool) -> Any:
+        held, results = _on_host(held), []
+        rounds: dict[int, Any] = {}
+        for place, index in enumerate(indices):
+            if index // shards not in rounds:
+                state = rows_at(held, place)
+                block, count, after = self.pull(state, shards, shards)
+                block = _on_host(block)
+                if shared and not rounds:
+                    require_agreement(
+                        "next", wide.int_of(state.position), rows_at(block, slice(count))
+                    )
+                rounds[index // shards] = block, after
+            block, after = rounds[index // shards]
+            reached = after.position * (after.fault == 0)
+            results.append((rows_at(block, [index % shards]), reached, after))
+        return stacked(results)
+
+
+def _on_host(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), tree)
