@@ -35,7 +35,7 @@ class Case:
     peers: dict[str, Batches]
     gather: tuple[Callable[[Any, Any], Any], Any, Batches] | None = None
     """For a hand-written `lax.scan`: a function of arrays and indices, the arrays, the indices."""
-    round_seconds: float = 0.2
+    round_seconds: float = 0.12
     """It must be several times as long as a block takes to read."""
 
 

@@ -31,10 +31,11 @@ class Cell(NamedTuple):
     """The quickest in the steady state."""
     first_ratio: float
     steady_ratio: float
+    peers: dict[str, Times]
 
 
 def step(total: jax.Array, batch: Any) -> jax.Array:
-    return total + sum(leaf.astype(jnp.float32).sum() for leaf in jax.tree.leaves(batch))
+    return total + sum(leaf.sum(dtype=leaf.dtype) for leaf in jax.tree.leaves(batch))
 
 
 def python_loop(start: Batches) -> Contender:
@@ -159,6 +160,6 @@ def measure(case: Case, interfaces: list[str]) -> dict[str, Cell]:
         ours = timed(case.round_seconds, lambda: INTERFACES[interface](case.build()))
         best = min(others, key=lambda name: others[name].steady)
         first = min(times.first for times in others.values())
-        return Cell(ours, best, first / ours.first, others[best].steady / ours.steady)
+        return Cell(ours, best, first / ours.first, others[best].steady / ours.steady, others)
 
     return {interface: cell(interface) for interface in interfaces}

@@ -169,7 +169,7 @@ def _(size: Size, _: Path) -> Case:
 
     peers = {"a thread pool": lambda: rebatched(by_hand(), batch)} | with_grain(source, batch)
     peers.pop("Grain, no threads", None)
-    return Case(lambda: batches(from_source(source, threads=16), batch), peers, round_seconds=1)
+    return Case(lambda: batches(from_source(source, threads=16), batch), peers, round_seconds=0.8)
 
 
 def photos(size: Size) -> list[bytes]:

@@ -93,7 +93,7 @@ def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
         x = ((x ^ (x >> u32(16))) + (high ^ salt)) * u32(0x735A2D97)
         x = (x ^ (x >> u32(15))) * u32(0x846CA68B)
         turn = (x.astype(u64) * length.astype(u64) >> u64(32)).astype(u32)
-        return xp.where(cell >= turn, cell - turn, cell + (length - turn))
+        return xp.minimum(cell - turn, cell + (length - turn))  # Below zero, a uint32 is huge.
 
     def two_rounds(cell: Cell, salts: Any) -> tuple[Cell, None]:
         row, column = cell

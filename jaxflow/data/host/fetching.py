@@ -43,13 +43,18 @@ class Planner:
         return rows_at(plans, slice(start - positions.start, start - positions.start + count))
 
 
-def fetch_rows(owner: Any, lookup: Lookup, pool: Pool, remember: bool) -> tuple[Any, int, Any]:
-    """The rows, over any leading axes. What is not needed is not read, and is zero."""
+def fetch_rows(
+    owner: Any, lookup: Lookup, pool: Pool, remember: bool, zeros: bool = True
+) -> tuple[Any, int, Any]:
+    """The rows, over any leading axes. What is not needed is not read, and is zero.
+
+    Without `zeros`, what follows the last row that is needed may hold anything.
+    """
     spec, shape, run = owner.meta.spec, lookup.needed.shape, lookup.run or 1
     size, places, error = lookup.needed.size, np.flatnonzero(lookup.needed), None
     good = len(places)
     is_prefix = not good or places[-1] == good - 1
-    columns = elements.blank(spec, size, run, filled=good * is_prefix)
+    columns = elements.blank(spec, size, run, filled=(good if zeros else size) * is_prefix)
     if good:
         some = [x[:good] for x in columns] if is_prefix else elements.blank(spec, good, run)
         chosen = slice(good) if is_prefix else places

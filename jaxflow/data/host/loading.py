@@ -195,7 +195,12 @@ def with_device_rows(owner: Any, lookup: Lookup) -> tuple[Any, Lookup]:
 
 
 def load(
-    operator: Operator, plans: Plan, count: int, pool: Pool, remember: bool = False
+    operator: Operator,
+    plans: Plan,
+    count: int,
+    pool: Pool,
+    remember: bool = False,
+    zeros: bool = True,
 ) -> tuple[Plan, int, ReadError | None]:
     """Reads for the first `count` elements, and says how many precede a failure, and which."""
     first_error = None
@@ -204,7 +209,7 @@ def load(
         nonlocal count, first_error
         if count < len(lookup.needed):
             lookup = only_where(np.arange(len(lookup.needed)) < count, lookup)
-        rows, good, error = fetch_rows(owner, lookup, pool, remember)
+        rows, good, error = fetch_rows(owner, lookup, pool, remember, zeros)
         if error is not None:
             count, first_error = good, error
         return Loaded(rows)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import math
 import queue
 import threading
 import time
@@ -144,4 +145,5 @@ class Pace:
         if not self.is_fixed:
             target = max(_BLOCK_SECONDS, _WAVES * pool.latency)
             share = max(seconds / target, nbytes / (2 * BLOCK_BYTES), 1 / 8)
-            self.length = min(max(round(count / share), 1), self.limit)
+            # Powers of two keep it steady, and tend to be multiples of the number of threads.
+            self.length = min(2 ** max(round(math.log2(max(count, 1) / share)), 0), self.limit)

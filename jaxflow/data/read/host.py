@@ -23,6 +23,7 @@ from jaxflow.data.read.base import AnyState, Block, Reader, Ready
 from jaxflow.data.read.cursor import Cursor, Loop
 from jaxflow.errors import StreamError
 
+_WORTH_UNROLLING = 128  # A short loop is done before that would have compiled.
 _SHARED_BLOCK = 8  # Processes must make the same calls, so there the length cannot follow a clock.
 
 
@@ -95,6 +96,7 @@ class HostReader(Reader):
         end = min(x for x in (end, self.length, MAX_COUNT) if x is not None)
         capacity = self.block_capacity if position < end else 1
         pace = Pace(capacity, self.fixed_length() if position < end else None)
+        capacity = pace.length if pace.is_fixed else capacity
 
         def read(state: AnyState, position: int) -> Iterator[HostBlock]:
             while position < end:
@@ -129,10 +131,13 @@ class HostReader(Reader):
 
     def ready(self, state: AnyState) -> Generator[Ready, None, None]:
         with contextlib.closing(self.blocks("iterate", state, None)) as blocks:
+            unrolled, given = 1, 0
             for block in blocks:
-                start = 0
+                start, given = 0, given + block.count
+                if unrolled == 1 and given > _WORTH_UNROLLING:
+                    unrolled = _unrolled_capacity(self.compiled)
                 while start < block.count:
-                    if block.count - start >= _unrolled_capacity(self.compiled) > 1:
+                    if block.count - start >= unrolled > 1:
                         elements = _elements(self.compiled, block.rows, int32(start))
                     else:
                         elements = [_element(self.compiled, block.rows, int32(start))]

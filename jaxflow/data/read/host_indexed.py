@@ -74,7 +74,9 @@ class IndexedHostReader(HostReader, IndexedReader):
     ) -> HostBlock:
         operator, began = self.pipeline, time.perf_counter()
         plans = self._planner.plans(position, capacity)
-        plans, good, error = loading.load(operator, plans, count, pool, self._reads_rows_again)
+        plans, good, error = loading.load(
+            operator, plans, count, pool, self._reads_rows_again, zeros=False
+        )
         usage.seconds += time.perf_counter() - began
         pool.require_open()
         if error is not None and self.is_shared:

@@ -42,7 +42,8 @@ class StreamHostReader(HostReader, StreamReader):
 
     @functools.cached_property
     def block_capacity(self) -> int:
-        self._staged.prepare(capacity := max(self.unrolled_capacity(), self.loop_capacity()))
+        capacity = max(self.unrolled_capacity(), self.loop_capacity())
+        self._staged.prepare(capacity := min(capacity, self.fixed_length() or capacity))
         return capacity
 
     @functools.cached_property

@@ -13,7 +13,8 @@ from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Stream, int32, tree_select
 
 _BLOCK_BYTES = 2**18  # Blocks that stay in cache.
-_HOST_BYTES = 2**22  # Each of these costs a few calls from Python.
+# Over host data each block costs a few calls from Python, so they are fewer and longer.
+_HOST_BYTES, _HOST_SURPLUS = 2**22, 3
 _MAX_BLOCK = 2**13
 
 
@@ -25,7 +26,9 @@ class Progress(NamedTuple):
 
 
 def input_capacity(upstream: Stream, wanted: int) -> int:
-    nbytes = _HOST_BYTES if Lineage.ON_HOST in upstream.meta.lineage else _BLOCK_BYTES
+    nbytes = _BLOCK_BYTES
+    if Lineage.ON_HOST in upstream.meta.lineage:
+        nbytes, wanted = _HOST_BYTES, _HOST_SURPLUS * wanted
     return block_length(nbytes, upstream.element_bytes(), min(wanted, upstream.size, _MAX_BLOCK))
 
 
@@ -54,7 +57,7 @@ def consume(
 
     def step(before: _Loop) -> _Loop:
         (work, ask), state, _, rewinding, allowance = before
-        ask = jnp.minimum(ask, allowance)
+        ask = jnp.minimum(ask, jnp.minimum(allowance, capacity))
         block, count, after, fault = upstream.pull(state, epoch, ask, capacity)
         reads = upstream.reads(after) - upstream.reads(state)
         (work, more), used = use(work, block, jnp.where(rewinding, 0, count), reads)
@@ -70,7 +73,7 @@ def consume(
 
     # On the device a whole block costs no more than a part, but the host reads each element.
     on_host = Lineage.ON_HOST in upstream.meta.lineage
-    allowance = jnp.clip(least, 1, capacity) if on_host else int32(capacity)
+    allowance = jnp.clip(least, 1, capacity) * _HOST_SURPLUS if on_host else int32(capacity)
     first = _Loop(start, state, int32(), jnp.zeros((), bool), allowance)
     last = loop(lambda x: x.progress.ask > 0, step, first)
     return last.progress.work, last.state, last.fault
