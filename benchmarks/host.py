@@ -81,7 +81,17 @@ class Slow:
         return np.full(256, index, np.float32)
 
 
-def measure_overlap(depth: int, steps: int) -> None:
+READINGS = {
+    "`from_source`": jf.data.from_source,
+    "`from_source`, `filter`": lambda x: jf.data.from_source(x).filter(lambda x: x[0] >= 0),
+    "`from_iterable`": lambda x: jf.data.from_iterable(lambda: map(x.__getitem__, range(len(x)))),
+    "`filter`, `host_map`": lambda x: (
+        jf.data.range(len(x)).filter(jnp.isreal).host_map(x.__getitem__, threads=1)
+    ),
+}
+
+
+def measure_overlap(name: str, depth: int, steps: int) -> None:
     def step(h: jax.Array, x: jax.Array) -> Any:
         return jax.lax.fori_loop(0, depth, lambda _, h: jnp.tanh(h @ h + x), h), None
 
@@ -91,19 +101,23 @@ def measure_overlap(depth: int, steps: int) -> None:
     in_memory = jf.data.from_arrays(np.ones((steps, 256), np.float32))
     train(in_memory)
     each = medians({"alone": partial(train, in_memory)}, 3)["alone"] / steps
-    on_host = jf.data.from_source(source := Slow(each))
+    on_host = READINGS[name](source := Slow(each))
     # Sleeping overshoots, and converting a row takes time: make the whole read as long as a step.
-    read = partial(drain(on_host), steps)
+
+    def read() -> None:
+        drain(on_host)(steps)
+
     read()
     source.seconds -= medians({"read": read}, 3)["read"] / steps - each
     train(on_host)
     times = medians(
-        {"step": partial(train, in_memory), "read": read, "both": partial(train, on_host)}, 7
+        {"step": partial(train, in_memory), "read": read, "both": partial(train, on_host)}, 3
     )
     each_alone = ", ".join(
         f"{name} {seconds / steps * 1e3:.2f} ms" for name, seconds in times.items()
     )
-    print(f"\n{each_alone}: {times['both'] / max(times['step'], times['read']):.2f} x the slower")
+    ratio = times["both"] / max(times["step"], times["read"])
+    print(f"\n{name}: {each_alone}: {ratio:.2f} x the slower")
 
 
 def measure_csv(path: Path) -> None:
@@ -126,8 +140,9 @@ def main() -> None:
     heading("grain", "duckdb")
     with tempfile.TemporaryDirectory() as folder:
         measure_tokens(Path(folder))
-        measure_overlap(depth=3, steps=1000)
-        measure_overlap(depth=40, steps=100)
+        for name in READINGS:
+            measure_overlap(name, depth=3, steps=1000)
+            measure_overlap(name, depth=40, steps=100)
         measure_csv(Path(folder, "rows.csv"))
 
 

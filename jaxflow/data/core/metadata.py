@@ -39,6 +39,7 @@ class Lineage(enum.Flag):
     PICKS_FROM_SHUFFLE = enum.auto()  # elements were picked by their position in such a shuffle
     TIMES_REPEAT = enum.auto()  # a table that may hold several series, with no group to say so
     ON_HOST = enum.auto()  # some rows are read or computed by Python
+    ONE_BY_ONE = enum.auto()  # ... and not from mapped files, so each one read may be costly
     UNDECODED = enum.auto()  # the elements are not arrays yet
 
 

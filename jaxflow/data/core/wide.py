@@ -77,7 +77,8 @@ def until(end: int | jax.Array, words: jax.Array) -> jax.Array:
 def divide(values: Any, divisor: int, below: int) -> tuple[Any, Any]:
     """`divmod` of values known to be under `below`; in 32 bits when possible, which vectorises."""
     if isinstance(values, np.ndarray):
-        return (quotient := values // u64(divisor)), values - quotient * u64(divisor)
+        whole = values // u64(divisor)  # NumPy vectorises this, but not divmod.
+        return whole, values - whole * u64(divisor)
     if divisor >= below:
         return jnp.zeros_like(values), values
     dtype = np.uint32 if below < 2**32 else np.uint64

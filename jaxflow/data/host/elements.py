@@ -117,7 +117,10 @@ def blank(spec: Spec, *leading: int, filled: int = 0) -> list[Array]:
 
 def described(first: Any, lineage: Lineage = Lineage.NONE) -> tuple[Spec, Lineage]:
     """The spec and lineage of host data whose first item is this."""
-    spec, lineage = spec_of(first), lineage & ~Lineage.UNDECODED | Lineage.ON_HOST
+    spec, lineage = (
+        spec_of(first),
+        lineage & ~Lineage.UNDECODED | Lineage.ON_HOST | Lineage.ONE_BY_ONE,
+    )
     return (UNDECODED, lineage | Lineage.UNDECODED) if spec is None else (spec, lineage)
 
 

@@ -20,6 +20,7 @@ import numpy as np
 from jaxflow._elementwise import without_key_type
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length
+from jaxflow.data.core.metadata import Lineage
 from jaxflow.data.core.records import Drawn, Given, draw_all
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Pulled, Stream, int32
@@ -66,7 +67,8 @@ class _Feed:
         self._stage, self._draw = stage, draw
         self._pace = Pace(1, stage.fixed_length)
         self._chunks = collections.deque[tuple[int, Chunk]]()
-        self._end = 0
+        self._end = self._handed_out = 0
+        self._seconds_each = 0.0
         self._drawn: Future[Any] | None = None
         self._coming: Future[Chunk] | None = None
 
@@ -88,9 +90,11 @@ class _Feed:
     def nbytes(self) -> int:
         return (self._end - self._first) * self._stage.row_bytes
 
-    def read(self, offset: int, count: int, result: Any, pool: Pool) -> tuple[int, Any]:
+    def read(
+        self, offset: int, count: int, result: Any, pool: Pool, stage: "HostStage"
+    ) -> tuple[int, Any]:
         """Fills `result`, and gives the number of elements and the state after them."""
-        stage, capacity = self._stage, len(jax.tree.leaves(result)[0])
+        capacity = len(jax.tree.leaves(result)[0])
         self._pace.limit = block_length(BLOCK_BYTES, stage.row_bytes, max(capacity, _MIN_AHEAD))
         while self._end < offset + count and self.fault is None:
             pool.require_open()
@@ -110,6 +114,8 @@ class _Feed:
             if start <= offset:
                 break
         self._trim(offset)
+        stage.seconds += max(stop - self._handed_out, 0) * self._seconds_each
+        self._handed_out = max(stop, self._handed_out)
         return stop - offset, state
 
     def _produce(self, pool: Pool, needed: int) -> Chunk:
@@ -122,7 +128,8 @@ class _Feed:
         if pool.reads_ahead and stage.decodes:  # Drawing the next may wait for a disk meanwhile.
             self._drawn = pool.submit(self._draw_outside_jax, pool, length)
         chunk = finish(pool)
-        self._pace.update(pool, chunk.size, time.perf_counter() - began)
+        self._pace.update(pool, chunk.size, seconds := time.perf_counter() - began)
+        self._seconds_each = seconds / chunk.size if chunk.size else self._seconds_each
         self._retries = stage.cache.retries
         return chunk
 
@@ -132,7 +139,7 @@ class _Feed:
 
     def _trim(self, offset: int) -> None:
         chunks = self._chunks
-        while self.nbytes > KEPT_BYTES and len(chunks) > 1 and chunks[1][0] <= offset:
+        while self.nbytes > self._stage.kept_bytes and len(chunks) > 1 and chunks[1][0] <= offset:
             chunks.popleft()
         while (
             len(self.offsets) > 1 and self.offsets[oldest := next(iter(self.offsets))] < self._first
@@ -143,6 +150,8 @@ class _Feed:
 class HostStage(abc.ABC):
     """The part of a stream that runs on the host, as the operators after it see it."""
 
+    seconds = 0.0
+    """What reading the elements handed out so far took, whether or not anyone waited for it."""
     decodes = False
     """Whether drawing elements and decoding them are worth a thread each."""
 
@@ -151,11 +160,16 @@ class HostStage(abc.ABC):
         self.cache = cache_of((steps := steps_of(stream))[0])
         sees_batches = any(step.sees_batches for step in steps)
         self.fixed_length = max(FIXED_RECORDS // records_each, 1) if sees_batches else None
+        # Mapped files cost less to read again than fresh memory does to fill.
+        self.kept_bytes = KEPT_BYTES if Lineage.ONE_BY_ONE in stream.meta.lineage else 0
         self._types, self._structure = jax.tree.flatten(stream.start())
         # Equal stages share their feeds, since a callback builds its stage anew at each call.
         leaves, structure = jax.tree.flatten(stream)
         arrays = (np.ascontiguousarray(without_key_type(x)).view(np.uint8) for x in leaves)
-        key, known = (structure, *(hashlib.sha256(x).digest() for x in arrays)), self.cache.feeds
+        key, known = (
+            (structure, *(hashlib.sha256(x.data).digest() for x in arrays)),
+            self.cache.feeds,
+        )
         self._lock, self._feeds = shared = known.setdefault(key, (threading.RLock(), []))
         self.cache.feeds = dict([*known.copy().items(), (key, shared)][-_MAX_STAGES:])
 
@@ -176,7 +190,7 @@ class HostStage(abc.ABC):
         with pool.outside_jax(), self._lock:
             feed, offset = self._taken(state, epoch)
             try:
-                count, after = feed.read(offset, int(requested), rows, pool)
+                count, after = feed.read(offset, int(requested), rows, pool, self)
             except Abandoned:  # Anything else, such as Ctrl-C, may have ended a generator.
                 self._put_back(feed)
                 raise
@@ -203,7 +217,7 @@ class HostStage(abc.ABC):
         kept, nbytes, unfinished = [feed], feed.nbytes, 1
         for other in self._feeds[:64]:
             nbytes, unfinished = nbytes + other.nbytes, unfinished + (other.fault is None)
-            fits = nbytes <= KEPT_BYTES or len(kept) == 1
+            fits = nbytes <= self.kept_bytes or len(kept) == 1
             if unfinished <= _MAX_FEEDS if other.fault is None else fits:
                 kept.append(other)
         self._feeds[:] = kept

@@ -49,7 +49,7 @@ def _call_each(function: AnyFunction, arguments: list[Any], seeds: Sequence[int]
             try:
                 argument = function(argument, rng) if rngs else function(argument)
                 # Copied, since the function may fill the same buffer again. Bytes cannot change.
-                if type(argument) is not array or type(argument.base) is not bytes:
+                if type(argument) is not array or not isinstance(argument.base, bytes):
                     argument = elements.own_copy(argument)
             except Exception as error:
                 argument = _Raised(error, f"{type(error).__name__}: {error}")

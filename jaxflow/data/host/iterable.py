@@ -46,7 +46,8 @@ class Restartable(Given):
 
         def draw(count: int) -> Drawn:
             nonlocal position, opened
-            start, items, nbytes, stop = position, list[Any](), 0, None
+            start, items, nbytes = position, list[Any](), 0
+            stop: int | ReadError | None = None
             with self._lock:
                 try:
                     if (head := self._head_from(start, count)) is not None:

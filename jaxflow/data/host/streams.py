@@ -17,7 +17,7 @@ from jaxflow.data.core.placing import no_mesh, on_one_device
 from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Pulled, Stream, int32
-from jaxflow.data.host.feeds import RecordStage
+from jaxflow.data.host.feeds import HostStage, RecordStage
 from jaxflow.data.host.loading import SCALAR
 from jaxflow.data.host.staging import Staged, host_call
 from jaxflow.data.host.workers import Pool
@@ -123,13 +123,16 @@ class StagedStream:
         """`usage` is a `Usage`, to which this adds what it asks of the host."""
 
         def answer(port: int, arguments: Any) -> Any:
-            began = time.perf_counter()
+            stage = self._ports[port]()
+            clock: Any = (
+                (lambda: stage.seconds) if isinstance(stage, HostStage) else time.perf_counter
+            )
             pool.require_open()
-            result = self._ports[port]()(pool, *arguments)
+            began, result = clock(), stage(pool, *arguments)
             pool.require_open()
             if usage is not None:
-                usage.seconds += time.perf_counter() - began
-                usage.nbytes += Spec.of(result[0], 1).nbytes * int(result[1])
+                usage.seconds += clock() - began
+                usage.nbytes += int(result[1]) * Spec.of(result[0], 1).nbytes
             return result
 
         self.prepare(capacity)

@@ -44,7 +44,7 @@ def _cache(upstream: Operator, to_arrays: Callable[[Operator], Element]) -> Oper
     require_row_count("cache", upstream.size)
 
     def stored() -> Operator:
-        meta = derive("cache", [upstream], loses=Lineage.ON_HOST)
+        meta = derive("cache", [upstream], loses=Lineage.ON_HOST | Lineage.ONE_BY_ONE)
         has_keys = any(map(is_key, jax.tree.leaves(meta.spec.tree())))
         if Lineage.ON_HOST not in upstream.meta.lineage or is_tracing() or has_keys:
             rows = _compute_all(upstream)

@@ -275,7 +275,7 @@ def build(
     is_on_device = isinstance(upstream, BlockMap) or (
         isinstance(upstream, Stream) and not yields_records(upstream)
     )
-    source = upstream if is_on_device else _as_records(upstream)
+    source: Any = upstream if is_on_device else _as_records(upstream)
     decoder = (upstream.step or loading.FROM_DEVICE) if is_on_device else source.decoder
     step = HostFunction(*(arguments := (f, decoder, key is not None, threads, executor)))
     if on_error == "mask":

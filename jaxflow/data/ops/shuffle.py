@@ -193,9 +193,9 @@ class _Shuffling:
     def draw(self, count: int) -> Drawn:
         given, payloads, positions = self._given, self._payloads, self._positions
         if self._inner is None:
-            slots = [self._last.pop() for _ in range(min(count, len(self._last)))]
-            records, point = Records(payloads, positions).at(slots), self._replay_from
-            self._given += len(slots)
+            last = [self._last.pop() for _ in range(min(count, len(self._last)))]
+            records, point = Records(payloads, positions).at(last), self._replay_from
+            self._given += len(last)
             return Drawn(records, lambda n: (given + n, point), None if self._last else Fault.NONE)
         early = max(given + self._size - self._arrived, 0)  # These push out nothing that is due.
         drawn = self._inner(min(early + count, _MAX_DRAWN))
@@ -205,7 +205,7 @@ class _Shuffling:
             filling, self._buffer.slots(self._epoch, exchanged, drawn.size - len(filling), np)
         )
         starts, points = self._replay_points(slots, drawn)
-        leaving = Records([], [])
+        leaving: Any = Records([], [])
         for held, arriving, left in zip((payloads, positions), drawn.records, leaving, strict=True):
             for slot, entry in zip(slots.tolist(), arriving, strict=True):
                 left.append(held[slot])

@@ -135,10 +135,12 @@ class HostReader(Reader):
             for block in blocks:
                 start, given = 0, given + block.count
                 if unrolled == 1 and given > _WORTH_UNROLLING:
-                    unrolled = _unrolled_capacity(self.compiled)
+                    unrolled = min(
+                        _unrolled_capacity(self.compiled), len(jax.tree.leaves(block.rows)[0])
+                    )
                 while start < block.count:
                     if block.count - start >= unrolled > 1:
-                        elements = _elements(self.compiled, block.rows, int32(start))
+                        elements = _elements(self.compiled, block.rows, int32(start), unrolled)
                     else:
                         elements = [_element(self.compiled, block.rows, int32(start))]
                     yield elements, functools.partial(_state_within, block, start)
@@ -159,9 +161,9 @@ def _element(reader: Reader, block: Block, place: jax.Array) -> Element:
     return reader.element(block, place)
 
 
-@bounded_jit()
-def _elements(reader: Reader, block: Block, start: jax.Array) -> list[Element]:
-    return [reader.element(block, start + n) for n in range(reader.unrolled_capacity())]
+@bounded_jit(3)
+def _elements(reader: Reader, block: Block, start: jax.Array, count: int) -> list[Element]:
+    return [reader.element(block, start + n) for n in range(count)]
 
 
 @pytree

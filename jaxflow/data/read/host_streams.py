@@ -11,6 +11,7 @@ import numpy as np
 from jaxflow._elementwise import is_key, without_key_type
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import wide
+from jaxflow.data.core.budget import MAX_BLOCK
 from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.placing import dealt_out, placed_for
 from jaxflow.data.core.pytree import pytree
@@ -23,6 +24,8 @@ from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import AnyState, Block, Reader
 from jaxflow.data.read.host import HostBlock, HostReader
 from jaxflow.data.read.streams import StreamReader, StreamState, stacked
+
+_BLOCK_BYTES = 2**22  # A pull costs as much as its capacity, however little it is asked for.
 
 
 @pytree
@@ -42,7 +45,7 @@ class StreamHostReader(HostReader, StreamReader):
 
     @functools.cached_property
     def block_capacity(self) -> int:
-        capacity = max(self.unrolled_capacity(), self.loop_capacity())
+        capacity = max(self.capacity(_BLOCK_BYTES, MAX_BLOCK), self.loop_capacity())
         self._staged.prepare(capacity := min(capacity, self.fixed_length() or capacity))
         return capacity
 

@@ -14,7 +14,7 @@ from jaxflow.data.core.stream import Stream, int32, tree_select
 
 _BLOCK_BYTES = 2**18  # Blocks that stay in cache.
 # Over host data each block costs a few calls from Python, so they are fewer and longer.
-_HOST_BYTES, _HOST_SURPLUS = 2**22, 3
+_HOST_BYTES = 2**21
 _MAX_BLOCK = 2**13
 
 
@@ -28,7 +28,7 @@ class Progress(NamedTuple):
 def input_capacity(upstream: Stream, wanted: int) -> int:
     nbytes = _BLOCK_BYTES
     if Lineage.ON_HOST in upstream.meta.lineage:
-        nbytes, wanted = _HOST_BYTES, _HOST_SURPLUS * wanted
+        nbytes, wanted = _HOST_BYTES, 3 * wanted
     return block_length(nbytes, upstream.element_bytes(), min(wanted, upstream.size, _MAX_BLOCK))
 
 
@@ -57,13 +57,13 @@ def consume(
 
     def step(before: _Loop) -> _Loop:
         (work, ask), state, _, rewinding, allowance = before
-        ask = jnp.minimum(ask, jnp.minimum(allowance, capacity))
+        ask = jnp.minimum(ask, allowance)
         block, count, after, fault = upstream.pull(state, epoch, ask, capacity)
         reads = upstream.reads(after) - upstream.reads(state)
         (work, more), used = use(work, block, jnp.where(rewinding, 0, count), reads)
         enough, short = more == 0, count < ask
         fault, more = jnp.where(enough, 0, fault), jnp.where(short, 0, more)
-        allowance = jnp.minimum(2 * allowance, capacity) if on_host else allowance
+        allowance = jnp.minimum(2 * allowance, capacity) if is_sparing else allowance
         if (skipped := upstream.skipped(state, used)) is not None:
             return _Loop(Progress(work, more), skipped, fault, rewinding, allowance)
         # Pulling just the used elements again, by this same loop, keeps one copy of the code.
@@ -71,9 +71,9 @@ def consume(
         progress = Progress(work, jnp.where(rewinds, used, more))
         return _Loop(progress, tree_select(rewinds, state, after), fault, rewinds, allowance)
 
-    # On the device a whole block costs no more than a part, but the host reads each element.
-    on_host = Lineage.ON_HOST in upstream.meta.lineage
-    allowance = jnp.clip(least, 1, capacity) * _HOST_SURPLUS if on_host else int32(capacity)
+    # Elsewhere a whole block costs little more than a part, but here each element may be slow.
+    is_sparing = Lineage.ONE_BY_ONE in upstream.meta.lineage
+    allowance = jnp.clip(least + least // 4, 1, capacity) if is_sparing else int32(capacity)
     first = _Loop(start, state, int32(), jnp.zeros((), bool), allowance)
     last = loop(lambda x: x.progress.ask > 0, step, first)
     return last.progress.work, last.state, last.fault
