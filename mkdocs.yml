@@ -27,7 +27,7 @@ plugins:
         python:
           options:
             extensions: [.ci/fence_examples.py]
-            docstring_style: null
+            docstring_style: google
             show_root_heading: true
             show_source: false
             members_order: source

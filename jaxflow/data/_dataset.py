@@ -261,7 +261,7 @@ class Dataset:
     def forecast_windows(self, context: int, horizon: int, shift: int = 1) -> "Dataset":
         """`(past, future)` pairs: `context` elements, and the `horizon` that follow them.
 
-        Rows that `split` lent as look-back are never in a future.
+        The look-back rows that `split` adds are never in a future.
 
         >>> past, future = jf.data.range(10).forecast_windows(3, 2)[0]
         >>> past.tolist(), future.tolist()

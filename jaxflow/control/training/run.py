@@ -100,7 +100,7 @@ def _nothing_to_train_on(ds: Dataset) -> ValueError:
 
 
 class _InterruptedTogether(KeyboardInterrupt):
-    """Every process of the team has stopped at the same step."""
+    """Every process has stopped at the same step."""
 
 
 def _drive(
@@ -111,7 +111,7 @@ def _drive(
     callback: AnyFunction | None,
     bar: Progress,
 ) -> None:
-    """Whatever depends on a clock, a signal or the callback is decided by the whole team."""
+    """Whatever depends on a clock, a signal or the callback is decided by all processes."""
     pace, save_at = 1, time.monotonic() + _SAVE_SECONDS
     while last_step is None or job.done.step < last_step:
         before, started = job.done.step, time.perf_counter()

@@ -19,7 +19,7 @@ _FIXED_PARTS = (
 
 
 def picking(upstream: Metadata, leaves_some_out: bool = True) -> Lineage:
-    """What a verb that picks elements by position adds to the history."""
+    """What a verb that picks elements by position adds to the lineage."""
     picks = leaves_some_out and Lineage.RESHUFFLES in upstream.lineage
     return Lineage.PICKS_FROM_SHUFFLE if picks else Lineage.NONE
 

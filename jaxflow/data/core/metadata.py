@@ -157,7 +157,7 @@ def derive(
     shard: Shard | None = None,
     computes: bool = True,
 ) -> Metadata:
-    """The outline of an operator over `inputs`; what is not given comes from those.
+    """The metadata of an operator over `inputs`; what is not given comes from those.
 
     `marks` is a pytree of them. Without it, each array of a new `spec` counts as computed from all
     of the old. `shard` is one that this operator takes. If it `computes` a new `spec`, it needs

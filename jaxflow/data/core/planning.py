@@ -1,4 +1,4 @@
-"""Plans many consecutive elements at once, and says how many are affordable."""
+"""Plans many consecutive elements at once, and says how many fit in a block."""
 
 import math
 from typing import Any, NamedTuple

@@ -24,7 +24,7 @@ class BoundariesLost(BoundariesUnknown):
 class Segments:
     """Consecutive non-empty segments that cover `size` elements.
 
-    The first `lent[i]` elements of segment `i` are look-back, borrowed from an earlier part.
+    The first `look_back[i]` elements of segment `i` are borrowed from an earlier part.
     Neighbours with one `series` number are pieces of a series that gaps have cut.
     The last `cycle` segments listed recur until `size` is reached, which cuts the final one
     short; that is how endless data has a finite description.
@@ -146,7 +146,7 @@ def chain(parts: Sequence[Segments], size: int) -> Segments:
 
 
 def overlay(layers: Sequence[Segments], size: int) -> Segments:
-    """Side by side: a boundary in any layer is a boundary, and a row lent in any is lent."""
+    """Side by side: what is a boundary or look-back in any layer is so in the result."""
     layers = [layer for layer in (x.slice(0, size) for x in layers) if not layer.is_plain]
     if not layers:
         return Segments.of([size])

@@ -29,7 +29,7 @@ class Stage:
     """Keeps the user's function alive, for display and for tracing it under a mesh."""
     vocabulary: tuple[tuple[str, tuple[Any, ...]], ...] = static(default=())
     made: Any = static(default=None)
-    """For display: the result's outline, and whether it is a stream."""
+    """For display: the result's metadata, and whether it is a stream."""
     called: str | None = static(default=None)
     """For display: what the user called, where handles store another verb."""
 

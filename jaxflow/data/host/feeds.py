@@ -6,7 +6,6 @@ within a block is wanted, and when several devices run them. None is read or dec
 
 import abc
 import collections
-import functools
 import hashlib
 import threading
 import time
@@ -21,14 +20,11 @@ from jaxflow._elementwise import without_key_type
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length
 from jaxflow.data.core.metadata import Lineage
-from jaxflow.data.core.records import Drawn, Given, draw_all
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Pulled, Stream, int32
-from jaxflow.data.host import elements, loading
-from jaxflow.data.host.collating import KEPT_BYTES, Collator, cache_of, steps_of
-from jaxflow.data.host.fetching import Planner
+from jaxflow.data.host import elements
+from jaxflow.data.host.collating import KEPT_BYTES, cache_of, steps_of
 from jaxflow.data.host.workers import Abandoned, Pace, Pool
-from jaxflow.errors import ReadError
 
 _MAX_FEEDS, _MAX_STAGES = 4, 4
 _MIN_AHEAD, _MIN_ROW_BYTES = 64, 64
@@ -228,67 +224,3 @@ class HostStage(abc.ABC):
             for x, like in zip(jax.tree.leaves(state), self._types, strict=True)
         ]
         return jax.tree.unflatten(self._structure, leaves)
-
-
-class RecordStage(HostStage):
-    """Verbs on Python objects, whose results are collated."""
-
-    def __init__(self, stream: Stream) -> None:
-        super().__init__(stream, stream.meta.spec)
-        self._collator = Collator(stream)
-        self.decodes = not all(isinstance(step, Given) for step in self._collator.steps)
-
-    def open(self, state: Any, epoch: int) -> Produce:
-        draw, has_stopped = self.stream.records(state, epoch), False
-
-        def produce(count: int) -> Callable[[Pool], Chunk]:
-            nonlocal has_stopped
-            drawn = draw_all(draw, 0 if has_stopped else count, BLOCK_BYTES)
-            has_stopped |= drawn.stop is not None
-            # In a list, so that the records are let go as soon as they are decoded.
-            return functools.partial(self._decoded, [drawn])
-
-        return produce
-
-    def _decoded(self, pending: list[Drawn], pool: Pool) -> Chunk:
-        drawn = pending.pop()
-        columns = elements.blank(self.row, drawn.size, filled=drawn.size)
-        # These records cannot be drawn again, so the chunk is finished even if its reader has left.
-        count, error = self._collator.collate(drawn.records, columns, pool, abandon=False)
-        stop = error or drawn.stop
-        fault = self.cache.fault_for(stop) if isinstance(stop, ReadError) else stop
-        return Chunk(columns, count, drawn.state_after, fault)
-
-
-class IndexedStage(HostStage):
-    """Indexed host data in order. Its elements are plans, with their rows loaded."""
-
-    def __init__(self, stream: Any) -> None:
-        row, records_each = loading.loaded_type(stream.upstream)
-        super().__init__(stream, row, records_each)
-        self._remember = loading.reads_rows_again(stream.upstream)
-
-    def place(self, state: Any, epoch: Any) -> Place:
-        """A state is a position, which an operator may also have moved by itself."""
-        return Place(np.asarray(epoch).tobytes(), wide.int_of(state))
-
-    def open(self, state: Any, epoch: int) -> Produce:
-        stream: Any = self.stream
-        operator, position = stream.upstream, wide.int_of(state)
-        planner = Planner(operator, epoch)
-
-        def load(count: int, pool: Pool) -> Chunk:
-            nonlocal position
-            start, count = position, min(count, operator.size - position)
-            plans, error = planner.plans(start, max(count, 1)), None
-            try:
-                plans, count, error = loading.load(operator, plans, count, pool, self._remember)
-            except Abandoned:  # The next reader takes it from here.
-                return Chunk(None, 0, int, None)
-            position += count
-            fault = stream.fault_at_end if position == operator.size else None
-            return Chunk(
-                plans, count, start.__add__, self.cache.fault_for(error) if error else fault
-            )
-
-        return lambda count: functools.partial(load, count)

@@ -17,8 +17,9 @@ from jaxflow.data.core.placing import no_mesh, on_one_device
 from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Pulled, Stream, int32
-from jaxflow.data.host.feeds import HostStage, RecordStage
+from jaxflow.data.host.feeds import HostStage
 from jaxflow.data.host.loading import SCALAR
+from jaxflow.data.host.stages import RecordStage
 from jaxflow.data.host.staging import Staged, host_call
 from jaxflow.data.host.workers import Pool
 

@@ -66,7 +66,7 @@ def stacked_marks(upstream: Metadata, padded: bool) -> Any:
 
 
 def _changes(upstream: Metadata, size: int, padded: bool) -> dict[str, Any]:
-    """What batching changes in an outline, besides its size."""
+    """What batching changes in the metadata, besides its size."""
     return {
         "spec": stacked_spec(upstream.spec, size, padded),
         "marks": stacked_marks(upstream, padded),

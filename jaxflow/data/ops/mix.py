@@ -57,7 +57,7 @@ class Interleave(Choice):
 
 @pytree
 class StreamInterleave(Joined):
-    """Two inputs in the order of the indexed blend. The state is the position, and then theirs."""
+    """Two inputs in the order of `Interleave`. The state is the position, and then theirs."""
 
     share: Fraction = static()
 

@@ -36,7 +36,7 @@ from jaxflow.data.ops.shared.placement import Placement, place
 
 
 class Shape(NamedTuple):
-    """With `context`, a window is cut in two there, and no lent row may fall after the cut."""
+    """With `context`, a window is cut in two there, and look-back stays before the cut."""
 
     size: int
     shift: int
@@ -49,7 +49,7 @@ class Shape(NamedTuple):
         return (self.size - 1) * self.stride + 1
 
     def changes(self, upstream: Metadata, longest: int) -> dict[str, Any]:
-        """What windows change in an outline, if a segment has at most `longest` of them."""
+        """What windows change in the metadata, if a segment has at most `longest` of them."""
         common = math.gcd(self.shift, self.stride)
         gains = leaks.picking(upstream, leaves_some_out=common > 1 or self.size < self.shift)
         # The nearest windows that can share a row are `stride // common` apart.
@@ -76,7 +76,7 @@ class Shape(NamedTuple):
         return np.maximum(spare // self.shift + 1, 0)
 
     def over(self, segments: Segments) -> Segments:
-        """The windows' own segments. One that starts on a lent row counts as lent."""
+        """The windows' own segments. One that starts in the look-back is look-back too."""
         counts = self.counts(segments)
         look_back = -(-segments.look_back // self.shift) * (self.context is None)
         listed = Segments.of(counts, look_back, segments.series)

@@ -63,7 +63,7 @@ def trace_step(verb: str, f: AnyFunction, init: Any, *element: Spec) -> tuple[Fu
 
 
 def mapped(upstream: Metadata, function: Function) -> dict[str, Any]:
-    """What a map changes in an outline."""
+    """What a map changes in the metadata."""
     return {"spec": function.result, "marks": function.marks(upstream.marks)}
 
 

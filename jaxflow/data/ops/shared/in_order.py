@@ -16,9 +16,9 @@ from jaxflow.data.core.records import Draw, Drawn, Records
 from jaxflow.data.core.segments import BoundariesUnknown
 from jaxflow.data.core.stream import Pipeline, Pulled, SourceInfo, Stream, count_of, int32, iota
 from jaxflow.data.host import loading
-from jaxflow.data.host.feeds import IndexedStage
 from jaxflow.data.host.fetching import planned
 from jaxflow.data.host.loading import HostOperator, Loaded
+from jaxflow.data.host.stages import IndexedStage
 from jaxflow.data.host.streams import Calling, Ports, pull_from
 
 
