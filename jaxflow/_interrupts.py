@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from tearing work, and from being lost inside a host callback."""
+"""Keeps Ctrl-C from tearing work, and from being lost inside a callback."""
 
 import contextlib
 import signal
@@ -17,7 +17,7 @@ def interrupts_deferred() -> contextlib.AbstractContextManager[Callable[[], bool
 
 
 def interrupts_kept() -> contextlib.AbstractContextManager[Any]:
-    """Ctrl-C leaves the block as itself, not as the error that JAX makes of it in a callback."""
+    """Ctrl-C leaves the block as itself, even if a host callback or a finalizer swallows it."""
     return _watching(defer=False)
 
 

@@ -344,8 +344,10 @@ def test_fold_reads_only_its_steps_and_agrees_with_a_traced_fold():
     assert rest[0].sum() == sum(range(2, 200))
 
 
+# The signal may land in a finalizer, which Python reports. It must be raised all the same.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("read", [list, lambda ds: fold(jnp.add, 0, ds)], ids=["loop", "fold"])
-def test_ctrl_c_in_a_callback_is_a_keyboard_interrupt(read):
+def test_ctrl_c_during_a_read_is_a_keyboard_interrupt(read):
     presses = [signal.SIGINT]
 
     def generate():

@@ -109,6 +109,17 @@ def test_half_of_a_source_may_fail_in_every_epoch(source):
     assert ds.to_arrays().mask.sum() == 600
 
 
+def test_one_small_input_or_one_bad_patch_is_not_nearly_everything():
+    words = jf.data.concatenate([from_source(["x"] * 100 + ["1"] * 900), from_source(["5"])])
+    assert words.host_map(int, on_error="mask").to_arrays().mask.sum() == 901
+
+
+def test_what_one_host_map_has_masked_stays_masked_in_the_next():
+    numbers = from_source(["x", "1", "y", "0"]).host_map(int, on_error="mask")
+    value, mask = numbers.host_map(lambda n: 6 // int(n.value), on_error="mask").to_arrays()
+    assert (value.tolist(), mask.tolist()) == ([0, 6, 0, 0], [False, True, False, False])
+
+
 def test_a_result_of_another_shape_is_never_masked():
     with pytest.raises(jf.ReadError, match=r"Element 1 of host_map is .*float32\[2\]"):
         list(from_source([1, 2]).host_map(np.ones, on_error="mask"))

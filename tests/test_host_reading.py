@@ -1,8 +1,10 @@
 """However host data is read, each record is read once, ahead, and with no callback."""
 
 import collections
+import contextlib
 import gc
 import itertools
+import sqlite3
 import threading
 import time
 import weakref
@@ -231,3 +233,64 @@ def test_timestamps_that_would_merge_are_refused_in_a_stream_too():
     assert seconds.host_map(lambda t: t - 1.7e9).to_arrays().tolist() == list(range(999))
     volumes = np.random.default_rng(0).lognormal(16, 1, 999).round()
     assert from_iterable(volumes).to_arrays().tolist() == volumes.astype(np.float32).tolist()
+
+
+@pytest.mark.parametrize("explicit", [None, False, True])
+@pytest.mark.parametrize("source", SOURCES)
+def test_each_call_of_compiled_code_reads_anew(source, explicit):
+    offset = [0]
+    ds = SOURCES[source]().take(8).host_map(lambda n: 8 // (offset[0] + 1)).filter(jnp.isreal)
+    ds = ds.batch(4, True)
+    if explicit is not None:
+        kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
+        ds = ds.distribute(jax.NamedSharding(jax.make_mesh((2,), ("d",), (kind,)), jax.P("d")))
+    total = jax.jit(lambda ds: fold(add, 0, ds)[0])
+    first = jax.jit(lambda ds, state: ds.next(state)[0])
+    start = ds.init()
+    for offset[0], expected in (0, 64), (-1, 0), (1, 32), (3, 16):
+        assert total(ds) == expected
+    for offset[0] in 0, 1:
+        assert first(ds, start).tolist() == [8 // (offset[0] + 1)] * 4
+
+
+@pytest.mark.parametrize("verbs", [lambda ds: ds.filter(jnp.isreal), lambda ds: ds])
+def test_copies_of_a_dataset_with_other_arrays_share_no_results(verbs):
+    ds = verbs(jf.data.from_arrays(np.arange(6))).host_map(lambda x: x * 2).take_while(jnp.isreal)
+    both = jax.tree.map(lambda x: jnp.stack([x, x + 100 * (x.shape == (6,))]), ds)
+    assert jax.vmap(lambda ds: fold(jnp.add, 0, ds)[0])(both).tolist() == [30, 1230]
+
+
+def test_windows_before_another_host_map_decode_a_row_once():
+    ds, calls = counted(from_source(list(range(SIZE))))
+    sums = ds.sliding_window(8).shuffle(0).host_map(np.sum)
+    calls.clear()
+    assert len(list(sums)) == SIZE - 7
+    assert calls == dict.fromkeys(range(SIZE), 1)
+
+
+def test_a_short_loop_takes_no_more_from_a_live_iterable_than_it_needs():
+    def generate():
+        yield from range(80)
+        raise AssertionError("this would wait for ever")
+
+    asked = []
+    ds = from_iterable(lambda: (asked.append(n) or n for n in generate())).batch(4, True).take(19)
+    assert np.ravel(list(ds)).tolist() == asked == list(range(76))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # The first cannot be closed from there.
+def test_a_generator_may_open_what_is_tied_to_a_thread():
+    starts = []
+
+    def generate():
+        starts.append(None)
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+            numbers = "WITH RECURSIVE t(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM t LIMIT 50000)"
+            for row in database.execute(f"{numbers} SELECT n FROM t"):
+                yield row[0]
+
+    ds = from_iterable(generate).host_map(abs).batch(100, True)
+    assert np.ravel(list(ds)).tolist() == list(range(50_000))
+    assert len(starts) == 2
+    del ds
+    gc.collect()

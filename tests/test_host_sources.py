@@ -1,5 +1,6 @@
 """Sources with a quicker way to read them than row by row, and items that are filled again."""
 
+import io
 import itertools
 import subprocess
 import sys
@@ -111,17 +112,43 @@ def test_an_array_store_is_read_by_slices(store, reading, tmp_path, monkeypatch)
     assert {type(key) for key in keys} == {slice}
 
 
-def test_a_source_with_a_shape_need_not_take_slices():
+def test_a_source_that_computes_on_what_it_indexes_is_not_read_by_slices():
     class Rows:
-        shape, dtype = VALUES.shape, VALUES.dtype
+        shape, dtype, chunks = VALUES.shape, VALUES.dtype, None
 
         def __len__(self):
             return len(VALUES)
 
         def __getitem__(self, index):
-            return VALUES[int(index)]
+            return VALUES[index] - VALUES[index].max()
 
-    assert_same(from_source(Rows()).to_arrays(), VALUES.astype(np.float32))
+    expected = VALUES - VALUES.max((1, 2), keepdims=True)
+    assert_same(from_source(Rows()).to_arrays(), expected.astype(np.float32))
+
+
+def test_a_hugging_face_dataset_of_frames_gives_frames(table):
+    rows = from_source(table.select(range(50)).with_format("pandas"))
+    assert rows.host_map(lambda row: row["n"].iloc[0]).to_arrays().tolist() == list(range(50))
+
+
+def test_a_buffer_after_a_number_and_the_frames_of_one_image_are_copied(tmp_path):
+    from PIL import Image, ImageSequence
+
+    buffer, fill = refilled("memoryview")
+    pairs = from_iterable(lambda: (fill(n) or [n, buffer] for n in range(20)))
+    assert pairs.host_map(lambda pair: pair[1][0]).to_arrays().tolist() == list(range(20))
+    first, *others = (Image.new("L", (2, 2), n) for n in range(20))
+    first.save(tmp_path / "a.tif", save_all=True, append_images=others)
+    with Image.open(tmp_path / "a.tif") as image:
+        frames = from_iterable(lambda: ImageSequence.Iterator(image))
+        shades = frames.host_map(lambda frame: frame.getpixel((0, 0)))
+        assert shades.to_arrays().tolist() == list(range(20))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, io.BufferedReader], ids=["copied", "started again"])
+def test_taking_the_shapes_does_not_use_up_the_first_item(wrap):
+    files = from_iterable(lambda: (wrap(io.BytesIO(b"abc")) for _ in range(4)))
+    assert files.host_map(lambda file: file.read()).host_map(len).to_arrays().tolist() == [3] * 4
 
 
 def refilled(kind):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._carry import promoted, require_unchanged
+from jaxflow._interrupts import interrupts_kept
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._programs.tracing import closure_of, trace
 from jaxflow._tracing import AnyFunction, is_debugging, is_tracing
@@ -64,7 +65,7 @@ def fold(
     if meta.endless and end > (reader.length or end):
         raise ends.past_the_end("fold", meta.size, meta.endless)
     call = _Fold(step, carry, reader)
-    with contextlib.closing(reader.cursor("fold", state, end)) as cursor:
+    with interrupts_kept(), contextlib.closing(reader.cursor("fold", state, end)) as cursor:
         try:
             while cursor.position < end and cursor.has_more():
                 call.leaves = cursor.fold(call.loop, end - cursor.position)

@@ -1,5 +1,6 @@
 """Hugging Face datasets, whose numbers are read straight from their Arrow buffers."""
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -13,6 +14,8 @@ from jaxflow.data.host import elements
 from jaxflow.data.host.joined import gather_joined, narrow_into
 from jaxflow.data.host.objects import Batches, Objects
 
+_ARRAY_FORMATS = None, "numpy", "jax", "tensorflow", "torch"
+
 
 class ArrowRows(Batches):
     sees_batches = False  # One with a transform is read a row at a time.
@@ -20,16 +23,17 @@ class ArrowRows(Batches):
     @functools.cached_property
     def _columns(self) -> list["_Column"] | None:
         """One for each array of an element, if Arrow holds just what the dataset gives."""
-        first = self.source[0]
+        first, table = self.source[0], self.source.data.table
         if (spec := elements.spec_of(first)) is None:
             return None
-        table, paths = self.source.data.table, jax.tree.leaves_with_path(spec.tree())
-        columns = [_Column(table, [x.key for x in path], leaf.shape) for path, leaf in paths]
         row, expected = self._stored(np.zeros(1, int)), jax.tree.leaves(elements.as_arrays(first))
-        for column, value in zip(columns, expected, strict=True):
-            if not np.array_equal(column.read(row, 1)[0, 0].astype(value.dtype), value, True):
-                return None
-        return columns
+        with contextlib.suppress(Exception):  # Such as for images, which Arrow holds encoded.
+            paths = jax.tree.leaves_with_path(spec.tree())
+            columns = [_Column(table, [x.key for x in path], leaf.shape) for path, leaf in paths]
+            pairs = zip((column.read(row, 1)[0, 0] for column in columns), expected, strict=True)
+            if all(np.array_equal(x.astype(y.dtype), y, equal_nan=True) for x, y in pairs):
+                return columns
+        return None
 
     @functools.cached_property
     def _order(self) -> Array | None:
@@ -88,5 +92,5 @@ def step_for(source: Any, threads: int) -> Step | None:
         return None
     # A transform may pad a batch to its longest row, which would make rows depend on the reader.
     is_plain = type(source).__getitem__ is kind.__getitem__
-    is_plain &= source.format["type"] != "custom" and not source.format["format_kwargs"]
+    is_plain &= source.format["type"] in _ARRAY_FORMATS and not source.format["format_kwargs"]
     return (ArrowRows if is_plain else Objects)(source, threads)

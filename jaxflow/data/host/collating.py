@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxflow.data.core.faults import Fault
@@ -32,8 +33,9 @@ class Cache:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.values: dict[int, Any] = {}
-        """Recent ones, failures included, by their records' identities."""
+        self.values: dict[Hashable, Any] = {}
+        """Recent ones, failures included, by their records' identities and payloads."""
+        self.failed: list[Hashable] = []
         self.errors: dict[int, ReadError] = {}
         """By the fault that stands for each."""
         self.feeds: dict[Hashable, Any] = {}
@@ -54,8 +56,10 @@ class Cache:
     def forget(self, everything: bool) -> None:
         """What failed is tried again, and after `everything` a new pass reads anew."""
         self.starts, self.retries = self.starts + everything, self.retries + 1
-        kept = [] if everything else self.values.copy().items()
-        self.values = {key: value for key, value in kept if type(value) is not ReadError}
+        if everything or self.failed:
+            failed, self.failed = set(self.failed), []
+            kept = [] if everything else self.values.copy().items()
+            self.values = {key: value for key, value in kept if key not in failed}
 
 
 def steps_of(node: Node) -> list[Step]:
@@ -104,14 +108,26 @@ class Collator:
             abandon: Whether to stop if the pool is closed.
         """
         errors: dict[int, ReadError] = {}
+        # The same place holds another record in a copy of the dataset with other arrays.
+        keys = (
+            None
+            if identities is None
+            else list(zip(identities, map(_digest, records.payloads), strict=True))
+        )
+
+        def keep(key: Hashable, value: Any) -> None:
+            kept[key] = value
+            if type(value) is ReadError:
+                self.cache.failed.append(key)
 
         def values_of(start: int, stop: int) -> list[Any]:
-            if identities is None:
+            if keys is None:
                 return self._decoder.evaluate(records.at(slice(start, stop)))
-            if fresh := [n for n in range(start, stop) if identities[n] not in kept]:
+            if fresh := [n for n in range(start, stop) if keys[n] not in kept]:
                 values = self._decoder.evaluate(records.at(fresh))
-                kept.update(zip((identities[n] for n in fresh), values, strict=True))
-            return [kept[identity] for identity in identities[start:stop]]
+                for place, value in zip(fresh, values, strict=True):
+                    keep(keys[place], value)
+            return [kept[key] for key in keys[start:stop]]
 
         def work(start: int, stop: int) -> int:
             outer, reading.pool = reading.pool, pool if abandon else reading.pool
@@ -124,8 +140,8 @@ class Collator:
             for row, value in enumerate(values, start):
                 if error := self._write(value, records, columns, row):
                     errors[row] = error
-                    if identities is not None:
-                        kept[identities[row]] = error
+                    if keys is not None:
+                        keep(keys[row], error)
                     return row
             return stop
 
@@ -134,23 +150,23 @@ class Collator:
         size = len(records.payloads)
         with (
             pool.outside_jax(),
-            contextlib.nullcontext() if identities is None else self.cache.lock,
+            contextlib.nullcontext() if keys is None else self.cache.lock,
         ):
-            kept = {} if identities is None else self._recalled(identities)
+            kept = {} if keys is None else self._recalled(keys)
             if any(type(step).read_batch is not Step.read_batch for step in self.steps):
-                fresh = [n for n in range(size) if identities is None or identities[n] not in kept]
+                fresh = [n for n in range(size) if keys is None or keys[n] not in kept]
                 records = self._with_batches_read(records, fresh, pool)
             count = sharing.run(work, size, pool) if size else 0
         return Collated(count, errors.get(count))
 
-    def _recalled(self, identities: Sequence[int]) -> dict[int, Any]:
+    def _recalled(self, keys: Sequence[Hashable]) -> dict[Hashable, Any]:
         """The values that are kept, less the oldest."""
         kept = self.cache.values
-        for identity in kept.keys() & identities:
-            kept[identity] = kept.pop(identity)
-        limit = max(KEPT_BYTES // (self.spec.nbytes + _OVERHEAD_BYTES), len(identities))
-        for identity in list(itertools.islice(kept, max(len(kept) - limit, 0))):
-            del kept[identity]
+        for key in kept.keys() & keys:
+            kept[key] = kept.pop(key)
+        limit = max(KEPT_BYTES // (self.spec.nbytes + _OVERHEAD_BYTES), len(keys))
+        for key in list(itertools.islice(kept, max(len(kept) - limit, 0))):
+            del kept[key]
         return kept
 
     def _with_batches_read(self, records: Records, places: list[int], pool: Pool) -> Records:
@@ -201,3 +217,11 @@ class Collator:
         elif self._head is not None or size >= enough:
             self.cache.head = None
         return error
+
+
+def _digest(payload: Any) -> int:
+    """Of row numbers, seeds and arrays from the device."""
+    if type(payload) is int:
+        return payload
+    leaves = jax.tree.leaves(payload)
+    return hash(tuple(x.tobytes() if hasattr(x, "tobytes") else str(x) for x in leaves))

@@ -39,7 +39,7 @@ def own_copy(item: Any) -> Any:
     if kind is dict:  # JAX would sort the keys.
         return {key: own_copy(value) for key, value in item.items()}
     if kind is list:
-        return item.copy() if item and type(item[0]) in (int, float) else list(map(own_copy, item))
+        return item.copy() if IMMUTABLE.issuperset(map(type, item)) else list(map(own_copy, item))
     if kind is tuple:
         return tuple(map(own_copy, item))
     if isinstance(item, np.memmap) and item.mode == "r":  # It cannot change, and may be huge.
@@ -55,7 +55,8 @@ def _copied_object(item: Any) -> Any:
     """Of what is like an array, a copy of the same type if it can make one."""
     kind = type(item)
     # An array store, or an image that is not loaded yet, is read from its file when it is used.
-    is_lazy = hasattr(item, "chunks") or getattr(item, "fp", None) is not None
+    is_unloaded = getattr(item, "fp", None) is not None and not getattr(item, "is_animated", False)
+    is_lazy = hasattr(item, "chunks") or is_unloaded
     if is_lazy or isinstance(item, jax.Array | np.generic):
         return item
     if isinstance(item, memoryview):

@@ -18,8 +18,9 @@ import numpy as np
 
 from jaxflow._elementwise import without_key_type
 from jaxflow.data.core import wide
-from jaxflow.data.core.budget import BLOCK_BYTES, block_length
+from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
 from jaxflow.data.core.metadata import Lineage
+from jaxflow.data.core.records import Given
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Pulled, Stream, int32
 from jaxflow.data.host import elements
@@ -63,7 +64,7 @@ class _Feed:
         self._stage, self._draw = stage, draw
         self._pace = Pace(1, stage.fixed_length)
         self._chunks = collections.deque[tuple[int, Chunk]]()
-        self._end = self._handed_out = 0
+        self._end = self._handed_out = self._exact = 0
         self._seconds_each = 0.0
         self._drawn: Future[Any] | None = None
         self._coming: Future[Chunk] | None = None
@@ -92,6 +93,7 @@ class _Feed:
         """Fills `result`, and gives the number of elements and the state after them."""
         capacity = len(jax.tree.leaves(result)[0])
         self._pace.limit = block_length(BLOCK_BYTES, stage.row_bytes, max(capacity, _MIN_AHEAD))
+        self._exact = self._exact or MAX_BLOCK * count
         while self._end < offset + count and self.fault is None:
             pool.require_open()
             coming, self._coming = self._coming, None
@@ -99,7 +101,8 @@ class _Feed:
             self._chunks.append((self._end, chunk))
             self._end, self.fault = self._end + chunk.size, chunk.fault
         stop, state = min(offset + count, self._end), None
-        if pool.reads_ahead and self.fault is None and self._end - stop <= self._pace.length:
+        is_due = self._is_ahead and self._end - stop <= self._pace.length
+        if pool.reads_ahead and self.fault is None and is_due:
             self._coming = self._coming or pool.submit(self._produce, pool, 0)
         for start, chunk in reversed(self._chunks):
             first, last = max(offset, start), min(stop, start + chunk.size)
@@ -115,23 +118,36 @@ class _Feed:
         return stop - offset, state
 
     def _produce(self, pool: Pool, needed: int) -> Chunk:
-        stage, began = self._stage, time.perf_counter()
-        most = block_length(BLOCK_BYTES, stage.row_bytes, max(needed, self._pace.length))
-        length = stage.fixed_length or most
-        drawn, self._drawn = self._drawn, None
+        stage, began, is_ahead = self._stage, time.perf_counter(), self._is_ahead
+        most = max(needed, self._pace.length if is_ahead else 0)
+        length = stage.fixed_length or block_length(BLOCK_BYTES, stage.row_bytes, most)
+        drawn, self._drawn = self._drawn or self._begin_drawing(pool, length), None
         with pool.outside_jax():
             finish = drawn.result() if drawn else self._draw(length)
-        if pool.reads_ahead and stage.decodes:  # Drawing the next may wait for a disk meanwhile.
-            self._drawn = pool.submit(self._draw_outside_jax, pool, length)
+        if is_ahead and stage.decodes:  # Drawing the next may wait for a disk meanwhile.
+            self._drawn = self._begin_drawing(pool, length)
         chunk = finish(pool)
         self._pace.update(pool, chunk.size, seconds := time.perf_counter() - began)
         self._seconds_each = seconds / chunk.size if chunk.size else self._seconds_each
         self._retries = stage.cache.retries
         return chunk
 
-    def _draw_outside_jax(self, pool: Pool, length: int) -> Any:
-        with pool.outside_jax():
-            return self._draw(length)
+    def _begin_drawing(self, pool: Pool, length: int) -> Future[Any] | None:
+        """On one thread for the whole reading, since an iterable may be tied to it."""
+        if not (pool.reads_ahead and self._stage.has_iterables):
+            return None
+        lane = pool.lane(self._stage.stream)
+
+        def draw() -> Any:
+            with lane.outside_jax():
+                return self._draw(length)
+
+        return lane.submit(draw)
+
+    @property
+    def _is_ahead(self) -> bool:
+        """A live iterable may have no more than a short loop needs, so that gets just those."""
+        return not self._stage.has_iterables or self._handed_out >= self._exact
 
     def _trim(self, offset: int) -> None:
         chunks = self._chunks
@@ -154,6 +170,7 @@ class HostStage(abc.ABC):
     def __init__(self, stream: Stream, row: Spec, records_each: int = 1) -> None:
         self.stream, self.row, self.row_bytes = stream, row, max(row.nbytes, _MIN_ROW_BYTES)
         self.cache = cache_of((steps := steps_of(stream))[0])
+        self.has_iterables = any(isinstance(step, Given) for step in steps)
         sees_batches = any(step.sees_batches for step in steps)
         self.fixed_length = max(FIXED_RECORDS // records_each, 1) if sees_batches else None
         # Mapped files cost less to read again than fresh memory does to fill.

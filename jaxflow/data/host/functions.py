@@ -21,9 +21,10 @@ from jaxflow.data.host.workers import Abandoned, reading
 from jaxflow.errors import ReadError
 
 _log = logging.getLogger("jaxflow")
+_MASKED = ReadError("masked by an earlier host_map")
 
 # Under on_error="mask", failures are raised once they are the rule.
-MAX_FAILURES, _FAILING_SHARE, _MAX_IN_A_ROW = 64, 0.9, 1000
+MAX_FAILURES, _FAILING_SHARE, _MAX_IN_A_ROW = 256, 0.9, 1000
 
 
 class _Raised(NamedTuple):
@@ -160,21 +161,18 @@ class HostFunction(Step):
 class MaskingFunction(HostFunction):
     """Gives every result a mask, which is false where the function or the read raised."""
 
+    last_was_real = False
     blank: Any = None
     """What stands in for a failure, once the shapes are known."""
 
-    def __init__(self, size: int, before: list[Step], *arguments: Any) -> None:
+    def __init__(self, size: int, sources: list[Step], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.length, self._before, self._failed = size, before, set[int]()
+        self.length, self._sources, self._failed = size, sources, set[int]()
         self._tries = self._failures = self._in_a_row = 0
 
     def __reduce__(self) -> Any:
-        arguments = self.length, self._before, *super().__reduce__()[1]
+        arguments = self.length, self._sources, *super().__reduce__()[1]
         return MaskingFunction, arguments, {"blank": self.blank}
-
-    @property
-    def last_was_real(self) -> bool:
-        return not self._in_a_row
 
     def shaped_like(self, first: Any) -> Any:
         """Takes the shapes from the first real result, and gives that as later ones will be."""
@@ -190,7 +188,10 @@ class MaskingFunction(HostFunction):
         return list(map(self._masked, super().evaluate(records)))
 
     def _masked(self, value: Any) -> Any:
-        self._tries += 1
+        if type(value) is ReadError and value.args == _MASKED.args:  # It may have been pickled.
+            self.last_was_real = False
+            return self._absent()
+        self._tries, self.last_was_real = self._tries + 1, type(value) is not ReadError
         if type(value) is not ReadError:
             self._in_a_row = 0
             has_masks = self.blank is not None and type(self.blank) is not Masked
@@ -202,7 +203,7 @@ class MaskingFunction(HostFunction):
         self._failures, self._in_a_row = self._failures + 1, self._in_a_row + 1
         if len(self._failed) < MAX_FAILURES:
             self._failed.add(value.index)
-        size = min(step.length for step in (self, *self._before))
+        size = min(self.length, sum(step.length for step in self._sources) or self.length)
         are_many = len(self._failed) >= min(MAX_FAILURES, _FAILING_SHARE * size)
         is_the_rule = are_many and self._failures >= _FAILING_SHARE * self._tries
         if is_the_rule or self._in_a_row >= _MAX_IN_A_ROW:
@@ -211,5 +212,21 @@ class MaskingFunction(HostFunction):
                 f"the last {self._in_a_row:,}), so on_error='mask' does not hide it.",
             )
             return value
+        if value.__cause__ is not None:  # Its frames hold the function's arrays, in a cycle.
+            value.__cause__.__traceback__ = None
         _log.warning("%s. It is masked.", str(value).rstrip("."))
+        return self._absent()
+
+    def _absent(self) -> Any:
         return Masked(None, False) if self.blank is None else elements.own_copy(self.blank)
+
+    def _results(self, arguments: list[Any], seeds: Any, positions: Sequence[int]) -> list[Any]:
+        """What an earlier host_map has masked stays so."""
+        if isinstance(self.upstream, MaskingFunction):
+            is_masked = [
+                type(x) is Masked and not np.any(x.mask) and not np.ndim(x.mask) for x in arguments
+            ]
+            arguments = [
+                _MASKED if masked else x for x, masked in zip(arguments, is_masked, strict=True)
+            ]
+        return super()._results(arguments, seeds, positions)

@@ -1,12 +1,14 @@
 """A stream over a Python iterable, which resumes by starting again."""
 
 import contextlib
+import copy
 import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxflow.data.core import wide
@@ -48,25 +50,41 @@ class Restartable(Given):
             nonlocal position, opened
             start, items, nbytes = position, list[Any](), 0
             stop: int | ReadError | None = None
-            with self._lock:
-                try:
-                    if (head := self._head_from(start, count)) is not None:
-                        items, stop = head, None if head else Fault.NONE
-                    else:
-                        # Some loaders rewind one iterator for each pass, which ends those before.
-                        if opened is None or opened.is_rewound:
-                            opened = self._open()
-                        nbytes = opened.draw(start, count, items, self.has_functions)
-                        if len(items) < count and nbytes < BLOCK_BYTES:
-                            self.length, stop = opened.require_started(), Fault.NONE
-                except _Spent:
-                    stop = unreadable(f"{self.label(start)}: {_SPENT}", start)
-                except Exception as error:
-                    stop = self.failure(start + len(items), error)
+            try:
+                with self._lock:
+                    head = self._head_from(start, count)
+                if head is not None:
+                    items, stop = head, None if head else Fault.NONE
+                else:
+                    opened, nbytes = self._continued(opened, start, count, items)
+                    if len(items) < count and nbytes < BLOCK_BYTES:
+                        self.length, stop = opened.require_started(), Fault.NONE
+            except _Spent:
+                stop = unreadable(f"{self.label(start)}: {_SPENT}", start)
+            except Exception as error:
+                stop = self.failure(start + len(items), error)
             position += len(items)
             return Drawn(Records(items, range(start, position)), start.__add__, stop, nbytes)
 
         return draw
+
+    def _continued(
+        self, opened: "_Pass | None", start: int, count: int, items: list[Any]
+    ) -> tuple["_Pass", int]:
+        """Draws into `items`. Gives the pass that it used, and their bytes."""
+        # Some loaders rewind one iterator for each pass, which ends those before. No generator
+        # does, and one that waits for input must not hold up another.
+        is_own = opened is not None and inspect.isgenerator(opened.iterator)
+        with contextlib.nullcontext() if is_own else self._lock:
+            opened = self._open() if opened is None or opened.is_rewound else opened
+            try:
+                return opened, opened.draw(start, count, items, self.has_functions)
+            except Exception as error:
+                # What it has opened, such as SQLite, may refuse any thread but the first.
+                if opened.thread is threading.current_thread() or "thread" not in str(error):
+                    raise
+        items.clear()
+        return self._continued(None, start, count, items)
 
     def _head_from(self, start: int, count: int) -> list[Any] | None:
         """Copies from the head, or None if that does not reach so far."""
@@ -82,7 +100,14 @@ class Restartable(Given):
             self._head = head  # Unless it has raised, which ends a generator.
         elif head is None or start >= len(head):
             return None
-        return elements.own_copy(head[start : start + count])
+        items = head[start : start + count]
+        if self.is_probed and self.has_functions:  # They may use up an item, such as an open file.
+            try:
+                maps = {id(x): x for x in jax.tree.leaves(items) if isinstance(x, np.memmap)}
+                return copy.deepcopy(items, maps)
+            except Exception:
+                self._head = None  # So the iterable is started again.
+        return elements.own_copy(items)
 
     def _open(self) -> "_Pass":
         head, self._head, latest = self._head, None, self._latest
@@ -99,6 +124,7 @@ class Restartable(Given):
 class _Pass:
     def __init__(self, iterator: Iterator[Any]) -> None:
         self.iterator, self.drawn, self.is_rewound = iterator, 0, False
+        self.thread = threading.current_thread()
         self._items = map(next, itertools.repeat(iterator))  # Calling iter on it may rewind it.
 
     def draw(self, start: int, count: int, items: list[Any], measure: bool) -> int:

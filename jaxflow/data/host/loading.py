@@ -128,10 +128,13 @@ class FromDevice(HostOperator, Unary):
         capacity = _capacity(device)
         if count <= MAX_BLOCK:  # Only a few sizes, so that few programs are compiled.
             capacity = min(capacity, 1 if count == 1 else MAX_BLOCK)
+        remember = reads_rows_again(self.upstream)
         with Pool() as pool, no_mesh():
             for start in range(0, count, capacity):
                 part = rows_at(plans, np.minimum(np.arange(start, start + capacity), count - 1))
-                part, good, error = load(self.upstream, part, min(count - start, capacity), pool)
+                part, good, error = load(
+                    self.upstream, part, min(count - start, capacity), pool, remember
+                )
                 values += unstacked(jax.device_get(_assembled(device, part)))[:good]
                 if error is not None:
                     return values, error

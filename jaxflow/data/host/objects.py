@@ -102,8 +102,10 @@ def step_for(source: Any, threads: int) -> Step:
 
 
 def _is_store(source: Any) -> bool:
-    dtype, shape = getattr(source, "dtype", None), getattr(source, "shape", None)
-    if not isinstance(dtype, np.dtype) or not isinstance(shape, tuple) or not is_numeric(dtype):
-        return False
-    first = source[0]
-    return getattr(first, "shape", None) == shape[1:] and getattr(first, "dtype", None) == dtype
+    """Other sources with a shape may compute on what they index, and so differ for a slice."""
+    dtype = getattr(source, "dtype", None)
+    if hasattr(source, "chunks") and isinstance(dtype, np.dtype) and is_numeric(dtype):
+        with contextlib.suppress(Exception):
+            rows = np.stack([source[0], source[1]])
+            return rows.dtype == dtype and np.array_equal(rows, source[:2], equal_nan=True)
+    return False

@@ -7,7 +7,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
@@ -38,6 +38,7 @@ class Pool:
         """The seconds that one record took, when threads last shared some."""
         self._tasks = queue.SimpleQueue[Any]()
         self._threads: list[threading.Thread] = []
+        self._lanes: dict[Hashable, Pool] = {}
         self._outside_jax: set[threading.Thread] = set()
         self._idle, self._lock = 0, threading.RLock()
         self._x64 = jax.dtypes.canonicalize_dtype(int).itemsize == 8
@@ -57,6 +58,13 @@ class Pool:
             thread.start()
             self._threads.append(thread)
         return future
+
+    def lane(self, owner: Hashable) -> "Pool":
+        """A pool that closes with this one. Tasks that follow each other there share one thread."""
+        with self._lock:
+            lane = self._lanes.get(owner) or self._lanes.setdefault(owner, Pool())
+            lane.is_closed |= self.is_closed
+        return lane
 
     def _work(self) -> None:
         with jax.enable_x64(self._x64):
@@ -95,11 +103,12 @@ class Pool:
         if self.is_closed:
             raise Abandoned
 
-    def close(self) -> None:
+    def close(self, deadline: float = 0) -> None:
         """Waits for whatever is in JAX, since a thread that exit finds there aborts the process."""
         with self._lock:
             self.is_closed, threads, self._threads = True, self._threads, []
-        deadline = time.monotonic() + _JOIN_SECONDS
+            lanes, self._lanes = self._lanes, {}
+        deadline = deadline or time.monotonic() + _JOIN_SECONDS
         for _ in threads:
             self._tasks.put(None)
         for thread in threads:
@@ -107,6 +116,8 @@ class Pool:
                 if time.monotonic() > deadline and thread in self._outside_jax:
                     break
                 thread.join(0.01)
+        for lane in lanes.values():
+            lane.close(deadline)
         if threads:
             atexit.unregister(self.close)
 

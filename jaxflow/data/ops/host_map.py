@@ -30,7 +30,7 @@ from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream, count_of, int32
 from jaxflow.data.handles.recipe import Built, Recipe, keyed_stage, stage
 from jaxflow.data.host import elements, loading
-from jaxflow.data.host.collating import Collator, recorded_error, steps_of
+from jaxflow.data.host.collating import Collator, recorded_error
 from jaxflow.data.host.functions import HostFunction, MaskingFunction, with_seeds
 from jaxflow.data.host.iterable import FromIterable, probing
 from jaxflow.data.host.loading import SCALAR, FromDevice, HostOperator
@@ -279,8 +279,9 @@ def build(
     decoder = (upstream.step or loading.FROM_DEVICE) if is_on_device else source.decoder
     step = HostFunction(*(arguments := (f, decoder, key is not None, threads, executor)))
     if on_error == "mask":
-        size = min(node.size for node in nodes_of(upstream) if not inputs_of(node))
-        step = MaskingFunction(size, steps_of(upstream), *arguments)
+        sources = [node.step for node in nodes_of(upstream) if not inputs_of(node)]
+        size = sum(node.size for node in nodes_of(upstream) if not inputs_of(node))
+        step = MaskingFunction(min(size, upstream.size), list(filter(None, sources)), *arguments)
 
     def mapped(spec: Spec, lineage: Lineage) -> Pipeline:
         lineage |= Lineage.NONE if key is None else Lineage.VARIES

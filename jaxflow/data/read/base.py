@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._interrupts import interrupts_kept
 from jaxflow._loop import loop
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_tracing
@@ -158,11 +157,10 @@ class Reader(abc.ABC):
             state, position = after, position + 1
         coming = None if position == self.length else _fetch_block(self, state)
         while coming is not None:
-            with interrupts_kept():
-                before, (elements, state) = state, coming
-                count = self.counted("iterate", position, len(elements), state)
-                is_last = count < len(elements) or position + count == self.length
-                coming = None if is_last else _fetch_block(self, state)
+            before, (elements, state) = state, coming
+            count = self.counted("iterate", position, len(elements), state)
+            is_last = count < len(elements) or position + count == self.length
+            coming = None if is_last else _fetch_block(self, state)
             yield elements[:count], functools.partial(self.moved, before, position)
             position += count
         self.require_end("iterate", state)

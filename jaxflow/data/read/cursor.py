@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxflow._interrupts import interrupts_kept
 from jaxflow.data.core import wide
 from jaxflow.data.core.placing import placed_for, replicate
 
@@ -32,11 +31,10 @@ class Cursor:
         """Moves on by at most `steps`. Call `has_more` first."""
         reader, before = self.reader, self.state
         steps = steps if reader.length is None else min(steps, reader.length - self.position)
-        with interrupts_kept():
-            result, after = loop(
-                reader, before, replicate(wide.words_of(steps), reader.pipeline.sharding)
-            )
-            taken = reader.counted(self.verb, self.position, steps, after)
+        result, after = loop(
+            reader, before, replicate(wide.words_of(steps), reader.pipeline.sharding)
+        )
+        taken = reader.counted(self.verb, self.position, steps, after)
         if taken < steps or self.position + taken == reader.length:
             self.stopped_at = after
         if taken < steps and np.asarray(after.fault):  # A state that has failed cannot be resumed.

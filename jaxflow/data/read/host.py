@@ -7,13 +7,14 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxflow._programs.compiling import bounded_jit, per_structure
-from jaxflow._tracing import AnyFunction
+from jaxflow._tracing import AnyFunction, is_tracing
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.spec import Element
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import count_up, int32
 from jaxflow.data.host.collating import cache_of, steps_of
 from jaxflow.data.host.streams import Usage
@@ -73,6 +74,33 @@ class HostReader(Reader):
     def start(self) -> AnyState:
         self.forget(everything=True)
         return super().start()  # type: ignore[safe-super]
+
+    def next(self, state: AnyState) -> tuple[Element, AnyState]:
+        return super().next(self._begun("next", state) if is_tracing() else state)
+
+    def fold(self, step: AnyFunction, carry: Any, state: AnyState, steps: Any) -> Any:
+        return super().fold(step, carry, self._begun("fold", state), steps)
+
+    def _begun(self, verb: str, state: AnyState) -> AnyState:
+        """Makes each call of compiled code `forget`, as Python does when it starts to read."""
+        self.require_state(verb, state)
+        keeps_nothing = self.length is not None and self.pipeline.sharding is None
+        # Where each device or process calls back by itself, none may forget before the others.
+        if keeps_nothing or self.is_shared or jax.sharding.get_abstract_mesh().manual_axes:
+            return state
+        caches = list(map(cache_of, steps_of(self.pipeline)))
+
+        def begin(position: Any, failure: Any) -> Any:
+            for cache in caches:
+                cache.forget(everything=not np.asarray(position).any())
+            return position, failure
+
+        # Every read depends on these two fields, and so comes after the call.
+        fields = state[:2]
+        fields = jax.pure_callback(
+            begin, Spec.of(fields).tree(), *fields, vmap_method="broadcast_all"
+        )
+        return type(state)(*fields, *state[2:])
 
     def peek(self, verb: str, state: AnyState) -> tuple[Element, AnyState] | None:
         require_decoded("reading", self.pipeline.meta)

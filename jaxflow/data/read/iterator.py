@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from jaxflow._interrupts import interrupts_kept
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core.spec import Element
 
@@ -37,7 +38,8 @@ class Iterator:
                 # An error or Ctrl-C ends the reading, and the next call starts it again from here.
                 blocks, self._blocks = self._blocks or self._read(self.state), None
                 try:
-                    self._block = _Block(*next(blocks))
+                    with interrupts_kept():
+                        self._block = _Block(*next(blocks))
                 except StopIteration:
                     self._blocks = blocks
                     raise
