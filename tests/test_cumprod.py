@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxflow.control import _recurrence, cumprod
+from jaxflow.control import cumprod
+from jaxflow.control._cumprod import recurrence
 
 RECORDED = json.loads((Path(__file__).parent / "recorded/cumprod.json").read_text())
 FLAGS = list(itertools.product([False, True], repeat=2))
@@ -112,7 +113,7 @@ def test_the_value_is_the_same_under_vmap_and_differentiation():
 
 
 def test_decay_and_zeros_stay_off_the_sequential_path(monkeypatch):
-    monkeypatch.setattr(_recurrence.Recurrence, "_in_order", lambda _, firsts: firsts * np.nan)
+    monkeypatch.setattr(recurrence.Recurrence, "_in_order", lambda _, firsts: firsts * np.nan)
     rng, size = np.random.default_rng(0), (50, 1001)  # No other test has compiled this shape.
     for x in (
         rng.uniform(0.5, 1, size),

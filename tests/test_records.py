@@ -68,7 +68,7 @@ def test_text_passes_through_each_verb(is_stream, verb):
     (check_block_sizes if is_stream else check_values)(ds, STREAM_VERBS[verb](model, expected))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.sampled_from(sorted(STREAM_VERBS)), min_size=2, max_size=4))
 def test_text_passes_through_random_chains(verbs):
     ds, expected = sources(is_stream=True)

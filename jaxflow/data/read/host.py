@@ -130,7 +130,8 @@ class HostReader(Reader):
             while position < end:
                 usage, count = Usage(), min(pace.length, end - position)
                 block = self.load(state, position, count, capacity, pool, usage)
-                yield block._replace(rows=jax.device_put(block.rows))
+                is_placed = self.pipeline.sharding is not None
+                yield block if is_placed else block._replace(rows=jax.device_put(block.rows))
                 if block.is_last:
                     return
                 pace.update(pool, count, usage.seconds, usage.nbytes)
