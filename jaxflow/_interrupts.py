@@ -22,9 +22,29 @@ def interrupts_kept() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """Python's signal handlers, any of which may raise, wait until the block has ended."""
+    numbers = signal.valid_signals() if is_main_thread() else ()
+    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    pending: list[Any] = []
+    for number in handlers:
+        signal.signal(number, lambda number, _: pending.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in pending:
+            signal.raise_signal(number)
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
 def _watching(defer: bool) -> Iterator[Callable[[], bool]]:
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    if not is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield lambda: False  # No signal arrives here, or the program handles it in its own way.
         return
     pressed = False

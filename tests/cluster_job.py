@@ -122,6 +122,36 @@ def mishaps():
     }
 
 
+def sharded_model(folder):
+    """A carry that neither process holds whole, with scores that they do not agree on."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
+
+    def job(until_step, **options):
+        start = jax.jit(lambda: jnp.arange(2.0**19), out_shardings=sharding)()
+        return jf.control.run(
+            lambda w, batch: (w + batch.sum(), None),
+            start,
+            jf.data.range(40).batch(4).distribute(sharding),
+            until_step=until_step,
+            every=2,
+            validate=lambda w: abs(w.min() - 100) + jax.process_index(),
+            checkpoint_dir=folder,
+            progress=False,
+            **options,
+        )
+
+    with contextlib.suppress(SystemExit, RuntimeError):
+        job(
+            10,
+            save_every=1000,
+            callback=lambda x: x.step == 6 and jax.process_index() and sys.exit(),
+        )
+    result, ds = job(8, donate=True), jf.data.range(10)
+    doubled = jf.control.predict(lambda x: x * 2 + result.carry.min(), ds, batch_size=3)
+    facts = result.first_step, result.best.score, float(result.best.carry.min()), doubled.tolist()
+    return {"sharded": facts}
+
+
 def press(*_):
     signal.raise_signal(signal.SIGINT)
 
@@ -156,7 +186,13 @@ def main(folder, port=None, process_id=None):
             train(until_step=100, checkpoint_dir=folder)
     except jf.Interrupted as stop:
         report(interrupted=stop.result.step, first_step=stop.result.first_step)
-    train(every=1, callback=lambda result: report(step=result.step), checkpoint_dir=folder)
+    report(**sharded_model(f"{folder}-sharded"))
+
+    def terminate_one(result):
+        if result.step == 23 and jax.process_index() == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    train(every=1, save_every=1000, callback=terminate_one, checkpoint_dir=folder)
 
 
 if __name__ == "__main__":

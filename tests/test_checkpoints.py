@@ -1,12 +1,11 @@
 import asyncio
-import contextlib
 import json
-import multiprocessing
-import random
+import os
 import shutil
 import signal
 import sys
-import time
+import threading
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +19,10 @@ from training_job import digest, digests, numbers
 import jaxflow as jf
 
 
-def run(folder, until_step, step=digest, carry=None, ds=None):
+def run(folder, until_step, step=digest, carry=None, ds=None, **options):
     carry = np.uint32(0) if carry is None else carry
-    options = {"until_step": until_step, "every": 10, "checkpoint_dir": folder, "progress": False}
-    return jf.control.run(step, carry, ds or numbers(), **options)
+    options = {"until_step": until_step, "every": 10, "checkpoint_dir": folder} | options
+    return jf.control.run(step, carry, ds or numbers(), progress=False, **options)
 
 
 def names(folder):
@@ -53,31 +52,65 @@ def test_any_folder_name_works(name, tmp_path, caplog):
     assert run(tmp_path / name, 20).first_step == 10
 
 
-def test_a_save_that_cannot_be_read_back_is_an_error_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(ocp.Checkpointer, "save", lambda *_: None)
-    with pytest.raises(jf.CheckpointError, match="could not save step 10"):
-        run(tmp_path, 30)
-    assert not names(tmp_path)
+def test_a_resumed_job_says_so_in_one_line(tmp_path, caplog):
+    run(tmp_path, 15), run(tmp_path, 20)
+    assert caplog.messages == [f"Resuming from step 15, in {tmp_path}."]
 
 
-def test_the_save_comes_before_the_callback(tmp_path):
+def test_keep_and_save_every_are_apart_from_every(tmp_path):
     seen = []
-    jf.control.run(
-        digest,
-        np.uint32(0),
-        numbers().take(4),
-        every=2,
-        callback=lambda _: seen.append(names(tmp_path)),
-        checkpoint_dir=tmp_path,
-        progress=False,
+    run(
+        tmp_path / "two", 50, every=4, save_every=15, keep=2, callback=lambda x: seen.append(x.step)
     )
-    assert seen == [["jaxflow_2"], ["jaxflow_2", "jaxflow_4"]]
+    assert (names(tmp_path / "two"), seen) == (["jaxflow_45", "jaxflow_50"], [*range(4, 50, 4), 50])
+    run(tmp_path / "all", 50, keep=None)
+    assert len(names(tmp_path / "all")) == 5
 
 
-def test_without_every_it_saves_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxflow.control.training.run._SAVE_SECONDS", 0)
-    ds = numbers().take(40)
-    jf.control.run(digest, np.uint32(0), ds, checkpoint_dir=tmp_path, progress=False)
+def test_a_checkpoint_is_on_the_disk_before_an_older_one_is_deleted(tmp_path, monkeypatch):
+    flushed, fsync = {}, os.fsync
+
+    def note(descriptor):
+        flushed[os.fstat(descriptor).st_ino] = names(tmp_path)
+        fsync(descriptor)
+
+    run(tmp_path, 10, keep=1)
+    monkeypatch.setattr(os, "fsync", note)
+    run(tmp_path, 20, keep=1)
+    assert names(tmp_path) == ["jaxflow_20"]
+    for path in (tmp_path, *tmp_path.rglob("*")):
+        assert "jaxflow_10" in flushed[path.stat().st_ino]
+    assert "jaxflow_20" in flushed[tmp_path.stat().st_ino]
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
+    went_on, fsync, waits = threading.Event(), os.fsync, []
+
+    def slow_disk(descriptor):
+        waits.append(went_on.wait(10))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", slow_disk)
+    run(
+        tmp_path,
+        15,
+        every=1,
+        save_every=10,
+        callback=lambda x: went_on.set() if x.step == 12 else None,
+    )
+    assert set(waits) == {True}
+
+
+def test_the_callback_can_load_its_own_step(tmp_path):
+    seen = []
+    run(tmp_path, 25, callback=lambda _: seen.append(jf.control.load(tmp_path).step))
+    assert seen == [10, 20, 25]
+
+
+@pytest.mark.parametrize("every", [None, 10**6])
+def test_it_saves_by_the_clock_however_rare_every_is(every, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxflow.control.training.driver._SAVE_SECONDS", 0)
+    run(tmp_path, 40, every=every)
     assert len(names(tmp_path)) > 1
 
 
@@ -87,6 +120,9 @@ def test_without_every_it_saves_by_the_clock(tmp_path, monkeypatch):
         (),
         {"empty": np.zeros((0, 3), np.float32), "none": None},
         [np.True_, np.complex64(1j), np.full((2, 3), -0.0, jnp.bfloat16), np.float32(np.nan)],
+        {"a.b": np.int8(1), "a": {"b": np.int8(2), "": np.int8(3)}, "../x/é": np.float16(4)},
+        {(0, 1): np.int8(1), (0, 2): np.int8(2)},
+        [np.ones(2**20, x) for x in (bool, np.int8, jnp.bfloat16, jnp.float8_e4m3fn, np.complex64)],
     ],
 )
 def test_any_arrays_survive(carry, tmp_path):
@@ -97,16 +133,25 @@ def test_any_arrays_survive(carry, tmp_path):
     result = run(tmp_path, 2, step, jax.tree.map(np.zeros_like, carry))
     assert result.first_step == 1
     assert_same(result.carry, carry)
+    stored = jax.tree.leaves(jf.control.load(tmp_path).carry)
+    assert sorted(x.tobytes() for x in stored) == sorted(
+        x.tobytes() for x in jax.tree.leaves(carry)
+    )
 
 
-def test_a_sharded_carry_is_restored_sharded(tmp_path):
+@pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_carry_is_restored_with_whatever_sharding_it_now_has(axes, tmp_path):
     def step(carry, x):
         return carry + x, None
 
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
-    run(tmp_path, 3, step, jnp.arange(8), jf.data.range(9))
-    result = run(tmp_path, 4, step, jax.device_put(jnp.zeros(8, int), sharding), jf.data.range(9))
-    assert (result.carry.tolist(), result.carry.sharding) == (list(range(6, 14)), sharding)
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("d",), (axes,)), jax.P("d"))
+    start = jnp.arange(2.0**19)
+    for until_step, carry in enumerate([start, jax.device_put(start, sharding), start], 3):
+        result = run(tmp_path, until_step, step, carry, jf.data.range(9))
+        assert_same(result.carry, start + sum(range(until_step)))
+        assert result.carry.sharding == carry.sharding
+    like = jax.ShapeDtypeStruct(start.shape, start.dtype, sharding=sharding)
+    assert jf.control.load(tmp_path, like).carry.sharding == sharding
 
 
 @pytest.mark.parametrize(
@@ -123,7 +168,7 @@ def test_a_sharded_carry_is_restored_sharded(tmp_path):
 )
 def test_another_jobs_checkpoint_is_refused_and_untouched(other, error, message, tmp_path):
     run(tmp_path, 20)
-    for leftover in ("jaxflow_30", "jaxflow_40.partial"):
+    for leftover in ("jaxflow_30", "jaxflow_40.orbax-checkpoint-tmp"):
         (tmp_path / leftover).mkdir()
     before = contents(tmp_path)
     with pytest.raises(error, match=message):
@@ -132,14 +177,14 @@ def test_another_jobs_checkpoint_is_refused_and_untouched(other, error, message,
 
 
 def edit_job(folder, **changes):
-    job = json.loads((folder / "job.json").read_text())
-    (folder / "job.json").write_text(json.dumps(job | changes))
+    job = json.loads((folder / "job/job.json").read_text())
+    (folder / "job/job.json").write_text(json.dumps(job | changes))
 
 
 def test_a_newer_format_is_refused(tmp_path):
     run(tmp_path, 20)
-    edit_job(tmp_path / "jaxflow_20", version=2)
-    with pytest.raises(jf.CheckpointError, match="version 2"):
+    edit_job(tmp_path / "jaxflow_20", version=3)
+    with pytest.raises(jf.CheckpointError, match="version 3"):
         run(tmp_path, 30)
 
 
@@ -160,8 +205,9 @@ def swap_in_older_arrays(folder):
         swap_in_older_arrays,
         lambda folder: truncate_all(folder / "carry"),
         lambda folder: shutil.rmtree(folder / "carry"),
-        lambda folder: (folder / "job.json").unlink(),
+        lambda folder: (folder / "job/job.json").unlink(),
         lambda folder: edit_job(folder, handle="jaxflow1.cut"),
+        lambda folder: edit_job(folder, step=21),
     ],
 )
 def test_a_damaged_checkpoint_is_passed_over_and_kept(damage, tmp_path, caplog):
@@ -169,27 +215,115 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(damage, tmp_path, caplog):
     damage(tmp_path / "jaxflow_20")
     result = run(tmp_path, 30)
     assert (result.first_step, int(result.carry)) == (10, digests(30)[-1])
-    assert names(tmp_path) == ["jaxflow_10", "jaxflow_20", "jaxflow_20.damaged1", "jaxflow_30"]
+    assert names(tmp_path) == ["jaxflow_20", "jaxflow_21", "jaxflow_30"]
+    assert int(jf.control.load(tmp_path, step=20).carry) == digests(20)[-1]
     assert "Passing over" in caplog.text
 
 
-def test_a_job_does_not_start_over_when_several_checkpoints_all_fail(tmp_path):
-    run(tmp_path, 20)
+@pytest.mark.parametrize(("steps", "message"), [(10, "_10 is damaged"), (20, "none of the 2")])
+def test_a_job_does_not_start_over_when_all_its_checkpoints_fail(steps, message, tmp_path):
+    run(tmp_path, steps)
     truncate_all(tmp_path)
     before = contents(tmp_path)
-    with pytest.raises(jf.CheckpointError, match="none of the 2 checkpoints"):
-        run(tmp_path, 30)
+    for call in lambda: run(tmp_path, 30), lambda: jf.control.load(tmp_path):
+        with pytest.raises(jf.CheckpointError, match=message):
+            call()
     assert contents(tmp_path) == before
 
 
+def test_one_flipped_bit_is_noticed(tmp_path):
+    run(tmp_path, 1, training_job.noise, jnp.zeros(2**19, jnp.uint32))
+    file = max(tmp_path.rglob("*"), key=lambda path: path.stat().st_size)
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    for like in None, jnp.zeros(2**19, jnp.uint32):
+        with pytest.raises(jf.CheckpointError, match="checksums"):
+            jf.control.load(tmp_path, like)
+
+
+@pytest.mark.parametrize("size", [1, 2**19])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_the_last_checkpoint_before_the_carry_diverged_is_kept(size, poison, tmp_path, caplog):
+    def step(carry, x):
+        return carry | {"w": jnp.where(x == 25, poison, carry["w"] + 1)}, None
+
+    carry = {"w": jnp.zeros(size), "unused": jnp.nan, "lowest": jnp.inf}
+    for until_step in (20, 50, 80):
+        caplog.clear()
+        run(tmp_path, until_step, step, carry, jf.data.range(100), keep=1)
+        told = [line for line in caplog.messages if "carry w holds" in line and "step=20" in line]
+        assert len(told) == (until_step > 20)
+    assert names(tmp_path) == ["jaxflow_20", "jaxflow_80"]
+    assert_same(jf.control.load(tmp_path, carry, step=20).carry["w"], jnp.full(size, 20.0))
+
+
+def test_a_job_that_its_callback_stopped_stays_stopped(tmp_path):
+    def job(limit, **options):
+        def callback(result):
+            seen.append((result.step, result.metrics["digest"][-5:].tolist()))
+            return result.metrics["digest"][-1] == digests(limit)[-1]
+
+        seen = []
+        return run(tmp_path, None, callback=callback, save_every=1000, **options).step, seen
+
+    at_20 = 20, digests(20)[-5:]
+    assert job(20)[1][-1] == at_20
+    assert job(20) == job(20, every=7) == (20, [at_20])
+    assert job(30) == (30, [at_20, (30, digests(30)[-5:])])
+
+
+def test_a_callback_is_not_asked_where_an_unbroken_run_would_not_ask(tmp_path):
+    def count(n, _):
+        return n + 1, None
+
+    source = training_job.FailsOnce(range(50), at=15)
+    ds = jf.data.from_source(source)
+    with pytest.raises(jf.ReadError):
+        run(tmp_path, None, count, 0, ds)
+    result = run(tmp_path, None, count, 0, ds, callback=lambda result: result.step > 12)
+    assert (result.first_step, result.step) == (15, 20)
+
+
+def test_system_exit_saves(tmp_path):
+    with pytest.raises(SystemExit):
+        run(tmp_path, None, save_every=1000, callback=lambda _: sys.exit(3))
+    assert names(tmp_path) == ["jaxflow_10"]
+
+
+def test_a_programs_own_sigterm_handler_runs_after_the_save(tmp_path):
+    def callback(result):
+        if result.step == 20:
+            signal.raise_signal(signal.SIGTERM)
+
+    def handler(*_):
+        saved.append(jf.control.load(tmp_path).step)
+
+    saved, before = [], signal.signal(signal.SIGTERM, handler)
+    try:
+        assert run(tmp_path, 50, save_every=1000, callback=callback).step == 50
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert saved in ([n] for n in range(20, 31))
+
+
+def test_a_second_job_in_the_folder_is_refused(tmp_path):
+    def intrude(_):
+        with pytest.raises(jf.CheckpointError, match="another job is using"):
+            run(tmp_path, 50)
+
+    assert run(tmp_path, 20, callback=intrude).step == 20
+
+
 def test_ctrl_c_during_a_save_finishes_the_save(tmp_path, monkeypatch):
-    save = ocp.Checkpointer.save
+    save = ocp.CheckpointManager.save
 
-    def press_then_save(*args):
+    def press_then_save(*args, **options):
         signal.raise_signal(signal.SIGINT)
-        save(*args)
+        save(*args, **options)
 
-    monkeypatch.setattr(ocp.Checkpointer, "save", press_then_save)
+    monkeypatch.setattr(ocp.CheckpointManager, "save", press_then_save)
     with pytest.raises(jf.Interrupted, match=r"(?s)after step 10.*is saved in .* Run again"):
         run(tmp_path, 30)
     monkeypatch.undo()
@@ -210,57 +344,66 @@ def test_a_missing_orbax_names_the_extra(tmp_path, monkeypatch):
         run(tmp_path, 10)
 
 
-@contextlib.contextmanager
-def child(target, *args):
-    """A real process, forked from a server that has done the slow imports, and killed on exit."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jaxflow", "optax", "orbax.checkpoint"])
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=target, args=(*args, sender))
-    process.start()
-    sender.close()
-    try:
-        yield receiver
-    finally:
-        process.kill()
-        process.join()
-        receiver.close()
+class Model(NamedTuple):
+    layers: list
+    key: jax.Array
 
 
-def finish(checkpoint_dir, every):
-    with child(training_job.train, checkpoint_dir, every) as pipe:
-        while isinstance(message := pipe.recv(), int):
-            pass
-        return message
+def test_load_gives_the_carrys_own_names(tmp_path):
+    def step(carry, x):
+        return jax.tree.map(lambda w: w if isinstance(w, str) or w.ndim < 1 else w + x, carry), None
+
+    def start():
+        return {
+            "model": Model([{"w": jnp.zeros(2)}], jax.random.key(5)),
+            "name": "mlp",
+            "rate": 0.5,
+        }
+
+    result = run(tmp_path, 15, step, start(), jf.data.range(20))
+    carry, step_count, handle = jf.control.load(tmp_path)
+    model = {"layers": {"0": {"w": np.float32([105, 105])}}, "key": np.uint32([0, 5])}
+    assert_same(carry, {"model": model, "rate": np.float32(0.5)})
+    assert {type(leaf) for leaf in jax.tree.leaves(carry)} == {np.ndarray}
+    assert_same(jf.data.range(20).from_string_handle(handle), result.state)
+    with ocp.PyTreeCheckpointer() as plain:
+        assert_same(plain.restore(tmp_path / f"jaxflow_{step_count}/carry"), carry)
+
+    abstract = start() | {"model": jax.eval_shape(lambda: start()["model"])}
+    for like in start(), abstract:
+        carry = jf.control.load(tmp_path, like, step=10).carry
+        assert (carry["name"], carry["model"].key) == ("mlp", jax.random.key(5))
+        assert carry["model"].layers[0]["w"].tolist() == [45, 45]
+        assert jax.typeof(carry["rate"]).weak_type
 
 
-@pytest.mark.slow
-def test_twenty_kills_change_no_bit(tmp_path):
-    moments, torn = random.Random(0), 0
-    for attempt in range(20):
-        with child(training_job.train, tmp_path, 50) as pipe:
-            if attempt % 5 == 4:  # while starting, restoring or compiling
-                time.sleep(moments.uniform(0, 1))
-                continue
-            assert isinstance(pipe.recv(), int), "the job finished before its last kill"
-            if attempt % 2:
-                while not any(tmp_path.glob("*.partial")):
-                    assert not pipe.poll() or isinstance(pipe.recv(), int)
-            time.sleep(moments.uniform(0, 0.01 if attempt % 2 else 0.08))
-        torn += any(tmp_path.glob("*.partial"))
-    carry, first_step = finish(tmp_path, 1000)
-    assert torn >= 3
-    assert 16 * 50 <= first_step < 6000
-    assert_same(carry, finish(None, None)[0])
-    assert len(names(tmp_path)) == 3
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"step": 11}, jf.CheckpointError, r"no step 11\. Its steps are \[10, 15\]"),
+        ({"step": "best"}, jf.CheckpointError, "no scores"),
+        ({"step": "last"}, ValueError, "step is 'last'"),
+        ({"like": jnp.zeros(2)}, ValueError, r"uint32\[\] where this one has float32\[2\]"),
+        ({"checkpoint_dir": "nowhere"}, jf.CheckpointError, "holds no checkpoint"),
+    ],
+)
+def test_load_names_what_is_missing(options, error, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(".", 15)
+    with pytest.raises(error, match=message):
+        jf.control.load(**{"checkpoint_dir": "."} | options)
+    assert names(tmp_path) == ["jaxflow_10", "jaxflow_15"]
 
 
-def test_a_full_disk_is_an_error_that_keeps_the_last_checkpoint(tmp_path):
-    with child(training_job.fill_the_disk, tmp_path) as pipe:
-        message, unsaved_step = pipe.recv()
-    assert "could not save step 20" in message
-    assert (unsaved_step, names(tmp_path)) == (20, ["jaxflow_10"])
-    blank = jnp.zeros(100_000, jnp.uint32)
-    result = run(tmp_path, 10, training_job.noise, blank, jf.data.range(30))
-    assert result.first_step == 10
-    assert_same(result.carry, training_job.noise(blank, 9)[0])
+def test_a_larger_batch_goes_on_from_the_next_row_and_its_checkpoints_come_later(tmp_path):
+    def step(carry, batch):
+        return jax.lax.scan(digest, carry, batch)[0], None
+
+    run(tmp_path, 40, step, ds=numbers().batch(2))
+    with pytest.raises(jf.HandleError, match=r"changed=\['batch'\]"):
+        run(tmp_path, 12, step, ds=numbers().batch(8))
+    for first_step, until_step, changed in (10, 12, "batch"), (12, 25, "batch"), (25, 50, ()):
+        result = run(tmp_path, until_step, step, ds=numbers().batch(8), changed=changed)
+        assert (result.first_step, int(result.carry)) == (first_step, digests(8 * until_step)[-1])
+        assert jf.control.load(tmp_path).step == until_step
+    assert int(jf.control.load(tmp_path, step=40).carry) == digests(320)[-1]

@@ -3,6 +3,7 @@
 The files in golden/ are never regenerated. A new format version adds files of its own.
 """
 
+import base64
 import json
 import os
 import shutil
@@ -73,6 +74,14 @@ def next_three(iterator):
     return [[leaf.tolist() for leaf in jax.tree.leaves(next(iterator))] for _ in range(3)]
 
 
+def place(handle):
+    """All that a handle holds but its version and its fingerprints."""
+    *rest, last = json.loads(base64.urlsafe_b64decode(handle.split(".")[1] + "=="))
+    if isinstance(last, dict):
+        last.pop("data", None)
+    return [*rest, last] if last else rest
+
+
 CASES = json.loads((GOLDEN / "handles_v1.json").read_text())
 
 
@@ -85,7 +94,7 @@ def datasets():
 def test_a_stored_handle_gives_its_stored_elements(name, datasets):
     handle, ds = CASES[name]["handle"], datasets[name]
     assert next_three(jf.data.resume(handle, datasets.values())) == CASES[name]["elements"]
-    assert ds.to_string_handle(ds.from_string_handle(handle)) == handle
+    assert place(ds.to_string_handle(ds.from_string_handle(handle))) == place(handle)
 
 
 STREAM_CASES = json.loads((GOLDEN / "streams_v1.json").read_text())
@@ -97,14 +106,14 @@ def test_a_stored_handle_of_a_stream(name):
     assert next_three(jf.data.resume(handle, [ds])) == STREAM_CASES[name]["elements"]
     iterator = iter(ds)
     next_three(iterator)
-    assert ds.to_string_handle(iterator.state) == handle
+    assert place(ds.to_string_handle(iterator.state)) == place(handle)
 
 
 def test_a_stored_handle_of_shards_out_of_step():
     stored = json.loads((GOLDEN / "shards_v1.json").read_text())
     it = jf.data.MultiDeviceIterator(jf.data.range(20).shuffle(4), jax.devices()[:3])
     state = it.from_string_handle(stored["handle"])
-    assert (it.to_string_handle(state), state.incarnation_id) == (stored["handle"], 2)
+    assert (place(it.to_string_handle(state)), state.incarnation_id) == (place(stored["handle"]), 2)
     assert it.next(state)[0].value.tolist() == stored["elements"]
 
 
@@ -122,27 +131,63 @@ for name in ("shuffle", "random split"):
     subprocess.run([sys.executable, "-c", script], cwd=GOLDEN.parent, env=environment, check=True)
 
 
-def golden_job(until_step, checkpoint_dir):
+def golden_job(until_step, checkpoint_dir, **options):
     def step(carry, x):
         seen, (key, half) = carry["seen"], carry["rest"]
         rest = jax.random.fold_in(key, x), half + 0.5
-        return {"seen": jnp.append(seen[1:], x), "rest": rest, "count": carry["count"] + 1}, None
+        return {"seen": jnp.append(seen[1:], x), "rest": rest, "count": carry["count"] + 1}, x
 
     carry = {"seen": jnp.zeros(9, int), "rest": (jax.random.key(0), jnp.bfloat16(0)), "count": 0}
     ds = jf.data.range(20).shuffle(3).repeat()
-    return jf.control.run(
-        step, carry, ds, until_step=until_step, checkpoint_dir=checkpoint_dir, progress=False
-    )
+    options |= {"until_step": until_step, "checkpoint_dir": checkpoint_dir, "progress": False}
+    return jf.control.run(step, carry, ds, **options)
 
 
-def test_a_stored_checkpoint_continues_as_an_unbroken_run(tmp_path):
-    shutil.copytree(GOLDEN / "checkpoints_v1", tmp_path, dirs_exist_ok=True)
-    resumed, unbroken = golden_job(28, tmp_path), golden_job(28, None)
-    assert resumed.first_step == 25
-    assert resumed.carry["rest"][0] == unbroken.carry["rest"][0]
-    for result in (resumed, unbroken):
-        result.carry["rest"] = result.carry["rest"][1]
-    assert_same(resumed.carry, unbroken.carry)
+def plain(carry):
+    return carry | {"rest": {"0": jax.random.key_data(carry["rest"][0]), "1": carry["rest"][1]}}
+
+
+@pytest.mark.parametrize("name", ["checkpoints_v1", "checkpoints_v2"])
+def test_a_stored_checkpoint_opens_and_continues_as_an_unbroken_run(name, tmp_path):
+    expected = golden_job(25, None).carry
+    assert_same(jf.control.load(GOLDEN / name).carry, plain(expected))
+    assert_same(plain(jf.control.load(GOLDEN / name, expected, step=25).carry), plain(expected))
+
+    shutil.copytree(GOLDEN / name, tmp_path, dirs_exist_ok=True)
+    for first_step, last_step in (25, 28), (28, 60):
+        resumed = golden_job(last_step, tmp_path, every=5, callback=lambda x: x.metrics[-1] < 0)
+        assert resumed.first_step == first_step
+        assert_same(plain(resumed.carry), plain(golden_job(last_step, None).carry))
+    kept = [25] * (name == "checkpoints_v2") + [50, 55, 60]  # That one has the best score.
+    assert sorted(x.name for x in tmp_path.iterdir()) == [f"jaxflow_{n}" for n in kept]
+
+
+def test_stored_scores_survive():
+    best = jf.control.load(GOLDEN / "checkpoints_v2", step="best")
+    assert (best.step, best.carry["count"]) == (25, 25)
+
+
+def sampled_pipelines():
+    data, rows = jf.data, np.arange(3000, dtype=np.int32).reshape(100, 30)
+    words = [{"text": f"mot n°{n}", "tokens": list(range(n % 7 + 1))} for n in range(100)]
+    halves = data.from_arrays({"x": rows / 2, "ok": rows[:, 0] % 4 > 0})
+    return {
+        "arrays": halves.shuffle(0),
+        "cached": data.zip(halves, data.from_arrays(rows)).map(lambda x: x[1][0]).cache(),
+        "objects": data.from_source(words).host_map(lambda x: len(x["text"])),
+        "mixed": data.mix([data.from_npy(rows + n).repeat() for n in range(3)], [1, 3, 2]),
+        "iterable": data.from_iterable(rows).batch(9, True),
+    }
+
+
+SAMPLED = json.loads((GOLDEN / "handles_v2.json").read_text())
+
+
+@pytest.mark.parametrize("name", SAMPLED)
+def test_a_stored_handle_with_fingerprints(name):
+    handle, ds = SAMPLED[name]["handle"], sampled_pipelines()[name]
+    assert ds.to_string_handle(ds.from_string_handle(handle)) == handle
+    assert next_three(jf.data.resume(handle, [ds])) == SAMPLED[name]["elements"]
 
 
 CORRECTED = json.loads((GOLDEN / "corrected_v1.json").read_text())
@@ -185,8 +230,6 @@ def test_a_split_that_leaked_is_never_continued_but_its_weights_can_be_read(tmp_
     assert contents() == before
 
     # As the changelog says.
-    import orbax.checkpoint as ocp
-
-    stored = ocp.PyTreeCheckpointer().restore(tmp_path / "jaxflow_3/carry")
+    stored = jf.control.load(tmp_path).carry
     pieces = jf.data.from_segments([np.arange(50), np.arange(100, 150)]).split([0.8, 0.2])[0]
-    assert stored["0"] == pieces.shuffle(0).take(3).to_arrays().sum()
+    assert stored == pieces.shuffle(0).take(3).to_arrays().sum()

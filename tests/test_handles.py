@@ -42,7 +42,8 @@ def test_the_format_is_as_documented():
         ["element", "x:float32[4,8,2]"],
     ]
     ds = pipeline(key=7)
-    assert start_of(ds) == sealed(json.dumps([0, *stages], separators=(",", ":")))
+    data = {"data": [hashlib.sha256(np.zeros((32, 2), "<f8")).hexdigest()[:16]]}
+    assert start_of(ds) == sealed(json.dumps([0, *stages, data], separators=(",", ":")), 2)
     assert ds.from_string_handle(sealed(json.dumps([2**40, *stages]))).position.tolist() == [256, 0]
 
 
@@ -107,7 +108,7 @@ def test_equal_pipelines_give_one_handle():
 
     rows = np.arange(6)
     handle = start_of(build(rows, 3, [1, 2], 2))
-    elsewhere = jax.device_put(rows + 1, jax.devices()[5])
+    elsewhere = jax.device_put(rows, jax.devices()[5])
     assert start_of(build(elsewhere, jax.random.key(3), np.array([1.0, 2.0]), np.int8(2))) == handle
     assert start_of(jax.jit(lambda x, seed: build(x, seed, (1, 2), 2))(rows, 3)) == handle
 
@@ -131,9 +132,9 @@ def test_every_cut_and_every_altered_character_is_refused():
     ("handle", "message"),
     [
         ("", "is empty"),
-        ("hello", "'hello' lacks the prefix"),
-        (sealed("[0]", version=2), "version 2, but this jaxflow reads up to version 1"),
-        (sealed("[0]", version=0), "lacks the prefix"),
+        ("hello", "'hello' lacks a prefix"),
+        (sealed("[0]", version=3), "version 3, but this jaxflow reads up to version 2"),
+        (sealed("[0]", version=0), "lacks a prefix"),
         (sealed("[0]")[:-1] + "0", "its checksum is"),
         (sealed("[" * 100_000), "unreadable"),
         (sealed("5"), "unreadable"),
@@ -206,7 +207,9 @@ def test_one_compiled_step_serves_the_dataset_that_the_handle_chooses():
 
 
 def test_twins_need_names():
-    twins = [from_arrays(np.arange(3)), from_arrays(np.arange(3) + 10)]
+    others = [from_arrays(np.arange(3)), from_arrays(np.arange(3) + 10)]
+    assert resume(start_of(others[1]), others).dataset is others[1]
+    twins = [others[0].map(abs), others[0].map(lambda x: x + 10)]
     with pytest.raises(jf.HandleError, match=r"fits datasets \[0, 1\].*named"):
         resume(start_of(twins[1]), twins)
     train, val = twins[0].named("train").batch(3), twins[1].named("val").batch(3)

@@ -411,7 +411,7 @@ def test_run_reads_ahead_while_it_computes_and_compiles_once():
         deadline = time.monotonic() + 20
         while max(source.seen) < min(result.step, 299) and time.monotonic() < deadline:
             time.sleep(0.001)
-        ahead.append(max(source.seen) - result.step)
+        ahead.append(max(source.seen) - min(result.step, 299))
 
     with compilations() as seen:
         result = run(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import threading
 
 import cluster_job
 import numpy as np
-from helpers import values
+from helpers import assert_same, values
+
+import jaxflow as jf
 
 TIMEOUT_SECONDS = 180
 
@@ -44,10 +47,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_two_processes_train_one_is_killed_and_one_process_finishes(tmp_path):
+def test_two_processes_train_one_is_terminated_and_one_process_finishes(tmp_path):
     folder, port = tmp_path / "checkpoints", free_port()
     with (
-        process(tmp_path / "0.log", folder, port, 0) as (_, first),
+        process(tmp_path / "0.log", folder, port, 0) as (leader, first),
         process(tmp_path / "1.log", folder, port, 1) as (victim, second),
     ):
         assert first() == {
@@ -75,15 +78,21 @@ def test_two_processes_train_one_is_killed_and_one_process_finishes(tmp_path):
         ids = values(cluster_job.rows().batch(12, False).repeat().take(6)).value["id"]
         assert first() == second() == {"stopped": 6, "ids": ids}
         assert first() == second() == {"interrupted": 7, "first_step": 6}
-        while second()["step"] < 23:
-            pass
-        victim.kill()
+        facts = [6, 20, 120, [496 + 2 * n for n in range(10)]]
+        assert first() == second() == {"sharded": facts}
+        assert victim.wait() == -signal.SIGTERM
+        assert leader.wait()
+    sharded = tmp_path / "checkpoints-sharded"
+    assert_same(jf.control.load(sharded).carry, np.arange(2**19, dtype=np.float32) + 496)
+    for number in (0, 1):  # Each has written its own half.
+        files = (sharded / f"jaxflow_8/carry/ocdbt.process_{number}").rglob("*")
+        assert 2**20 <= sum(file.stat().st_size for file in files) < 1.5 * 2**20
     assert "6/200" in (tmp_path / "0.log").read_text("utf-8")
     assert "step/s" not in (tmp_path / "1.log").read_text("utf-8")
 
     with process(tmp_path / "alone.log", folder) as (_, alone):
         result = alone()
-    assert 23 <= result["first_step"] < 200
+    assert result["first_step"] == 24
     assert np.array_equal(result["seen"], np.ones((cluster_job.EPOCHS, cluster_job.ROWS)))
 
     weights = np.zeros(3)

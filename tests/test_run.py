@@ -58,7 +58,7 @@ def test_steps_count_from_the_start_of_the_job():
     expected = digests(32)
     assert (second.first_step, second.metrics["digest"].tolist()) == (13, expected[13:])
     assert [(n, carry, rows.tolist()) for n, carry, rows in seen] == [
-        (n, expected[n - 1], expected[13:n]) for n in (20, 30)
+        (n, expected[n - 1], expected[13:n]) for n in (20, 30, 32)
     ]
     again = run(digest, second.carry, numbers(), state=second.state, until_step=32)
     assert (again.step, again.carry, again.metrics["digest"].shape) == (32, second.carry, (0,))
@@ -204,16 +204,16 @@ def test_a_faulty_callback_loses_no_work(answer, error, tmp_path):
 
 def test_the_bar_shows_steps_rate_and_latest_metrics(capsys):
     def step(carry, x):
-        return carry, {"loss": 1 / (x + 1), "seen": x + 1, "vector": jnp.zeros(3)}
+        return carry, {"loss": 1 / (x + 1), "seen": x + 1, "a": jnp.arange(4)}
 
     run(step, (), jf.data.range(400))
     assert capsys.readouterr() == ("", "")
-    run(step, (), jf.data.range(400), progress=True)
+    run(step, (), jf.data.range(400), progress=True, every=200, validate=lambda _: 0.5)
     out, err = capsys.readouterr()
     last = err.split("\r")[-1]
     assert not out
     assert "400/400" in last
-    assert "step/s, loss=0.0025, seen=400]" in last
+    assert "step/s, score=0.5, loss=0.0025, seen=400, a=1.5]" in last
 
 
 def optax_job():
@@ -340,6 +340,15 @@ def test_tied_nnx_weights_stay_tied(tmp_path):
             r"structure of carry\[0\]\['a'\] from",
         ),
         (lambda ds: run(digest, np.array(2**40), ds), ValueError, "does not fit int32"),
+        (lambda ds: run(digest, 0, ds, keep=0), ValueError, "keep is 0"),
+        (lambda ds: run(digest, 0, ds, patience=2), ValueError, "Pass validate and every"),
+        (lambda ds: run(digest, 0, ds, save_every=2), ValueError, "pass a checkpoint_dir"),
+        (lambda ds: run(digest, 0, ds, changed="rows"), ValueError, "changed holds 'rows'"),
+        (
+            lambda ds: run(digest, np.uint32(0), ds, validate=lambda _: jnp.ones(2)),
+            TypeError,
+            "validate returned .* one number",
+        ),
         (lambda ds: run(digest, 0, ds, every=0), ValueError, "every is 0"),
         (lambda ds: run(digest, 0, ds, until_step=1e3), TypeError, "until_step is 1000.0"),
         (lambda ds: run(digest, 0, ds, callback=5), TypeError, "callback is 5"),
@@ -348,7 +357,6 @@ def test_tied_nnx_weights_stay_tied(tmp_path):
             TypeError,
             "from_string_handle",
         ),
-        (lambda ds: run(digest, 0, ds, checkpoint_dir="gs://a/b"), ValueError, "local or mounted"),
         (lambda ds: run(digest, 0, ds, checkpoint_dir=__file__), OSError, "cannot make the folder"),
         (lambda ds: jax.jit(lambda: run(digest, 0, ds))(), TypeError, "use fold"),
     ],

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import resource
+import time
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +32,22 @@ def digests(count):
     return list(itertools.accumulate(elements, step, initial=0))[1:]
 
 
-def train(checkpoint_dir, every, pipe):
-    """Sends each saved step through the pipe, and at the end the parameters and first step."""
+class FailsOnce(list):
+    """The first reading of one row fails, with the retry that follows it."""
+
+    def __init__(self, rows, at):
+        super().__init__(rows)
+        self.failures = {at: 2}
+
+    def __getitem__(self, index):
+        if self.failures.get(index):
+            self.failures[index] -= 1
+            raise OSError("unreadable")
+        return super().__getitem__(index)
+
+
+def train(checkpoint_dir, until_step, donate, pipe):
+    """Sends each step that the callback sees through the pipe, and at the end all the results."""
     series = np.random.default_rng(0).normal(size=1000).cumsum() / 10
     windows = jf.data.from_arrays(series).forecast_windows(16, 4).shuffle(0)
     ds = windows.random_map(lambda x, key: (x[0] + jax.random.uniform(key), x[1]), 1)
@@ -49,13 +64,36 @@ def train(checkpoint_dir, every, pipe):
         step,
         (weights, optimizer.init(weights)),
         ds.repeat().batch(8),
-        until_step=6000,
-        every=every,
+        until_step=until_step,
+        every=50,
         callback=lambda result: pipe.send(result.step),
+        validate=lambda carry: np.abs(series[:16] @ np.array(carry[0]) - series[16:20]).mean(),
         checkpoint_dir=checkpoint_dir,
+        donate=donate,
         progress=False,
     )
-    pipe.send((jax.device_get(result.carry), result.first_step))
+    results = result.carry, tuple(result.validation), result.best.carry, result.best.step
+    pipe.send((jax.device_get(results), result.first_step))
+
+
+def wait_in(place, checkpoint_dir, pipe):
+    """Takes some steps and then waits for good, with nothing saved yet."""
+
+    def wait():
+        pipe.send("waiting")
+        time.sleep(1000)
+
+    def rows():
+        yield from range(2000) if place == "source" else itertools.count()
+        wait()
+
+    def callback(result):
+        if place == "callback" and result.step == 20:
+            wait()
+
+    ds = jf.data.from_iterable(rows)
+    options = {"every": 10, "save_every": 10**6, "callback": callback, "progress": False}
+    jf.control.run(lambda n, x: (n + x, None), 0, ds, checkpoint_dir=checkpoint_dir, **options)
 
 
 def noise(carry, x):
@@ -65,7 +103,9 @@ def noise(carry, x):
 def fill_the_disk(checkpoint_dir, pipe):
     """After the first checkpoint, no file may grow past 4 KiB. Sends what `run` raises."""
 
-    def limit_files(_):
+    def limit_files(result):
+        if result.step == 10:
+            jf.control.load(checkpoint_dir)  # which waits for the save
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
     try:

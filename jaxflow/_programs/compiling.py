@@ -21,8 +21,8 @@ class BoundedJit:
     That object holds the code that it last ran, so that no number of others can evict it.
     """
 
-    def __init__(self, function: AnyFunction, static_argnums: tuple[int, ...] = ()) -> None:
-        self.function, self.static_argnums = function, static_argnums
+    def __init__(self, function: AnyFunction, **options: Any) -> None:
+        self.function, self.options = function, options
 
     def __call__(self, owner: Any, *arguments: Any) -> Any:
         return self.jitted(owner)(owner, *arguments)
@@ -45,7 +45,7 @@ class BoundedJit:
     def fresh(self) -> Any:
         """JAX keeps the traces and executables of this new function only while it lives."""
         function = functools.wraps(self.function)(functools.partial(self.function))
-        return jax.jit(function, static_argnums=self.static_argnums)
+        return jax.jit(function, **self.options)
 
 
 def bounded_jit(*static_argnums: int) -> Callable[[AnyFunction], BoundedJit]:

@@ -15,7 +15,7 @@ from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Pipeline, indexed_only
-from jaxflow.data.handles import encoding
+from jaxflow.data.handles.changes import Changed, checked_changes
 from jaxflow.data.handles.recipe import Built, Recipe, stage, vocabulary_of
 from jaxflow.data.ops import (
     batch,
@@ -40,7 +40,7 @@ from jaxflow.data.ops import (
     unbatch,
     windows,
 )
-from jaxflow.data.read import collecting
+from jaxflow.data.read import collecting, storing
 from jaxflow.data.read.base import AnyState, Reader
 from jaxflow.data.read.indexed import IndexedReader
 from jaxflow.data.read.iterator import Iterator, refuse_in_trace
@@ -199,24 +199,36 @@ class Dataset:
     def to_string_handle(self, state: AnyState) -> str:
         """The position as a short ASCII string that is valid in any process.
 
-        It also records what decides the order, but cannot see data values or functions' bodies.
+        It also records what decides the order, and a fingerprint of a few rows of each source. It
+        cannot see the bodies of functions.
 
         >>> ds = jf.data.range(5)
         >>> handle = ds.to_string_handle(ds.next(ds.init())[1])
         >>> [int(x) for x in ds.iterate(ds.from_string_handle(handle))]
         [1, 2, 3, 4]
         """
-        reader = self._reader
-        position, record = reader.position("to_string_handle", state), reader.save(state[-1])
-        return encoding.encode(
-            self._recipe, self._pipeline.meta, position, record, reader.stored_bytes()
-        )
+        return storing.to_handle(self._reader, self._recipe, state)
 
-    def from_string_handle(self, handle: str) -> AnyState:
-        """The state in a handle. Raises `HandleError` if it is damaged, or another pipeline's."""
-        held = self._reader.stored_bytes()
-        contents = encoding.decode_for(handle, self._recipe, self._pipeline.meta, held)
-        return self._reader.restore(contents)
+    def from_string_handle(self, handle: str, changed: Changed = ()) -> AnyState:
+        """The state in a handle.
+
+        Args:
+            handle: What `to_string_handle` returned.
+            changed: What differs on purpose from the dataset that made it. "batch" continues from
+                the same row at another batch size. "data" allows other values in the sources.
+                "map" allows other maps and element types, if the order is the same.
+
+        Raises:
+            HandleError: If it is damaged, or anything else about the pipeline differs.
+
+        >>> pairs, fours = (jf.data.range(12).batch(size) for size in (2, 4))
+        >>> _, state = jf.control.fold(lambda carry, x: carry, (), pairs, steps=2)
+        >>> state = fours.from_string_handle(pairs.to_string_handle(state), changed="batch")
+        >>> fours.next(state)[0].tolist()
+        [4, 5, 6, 7]
+        """
+        changes = checked_changes("from_string_handle", changed)
+        return storing.from_handle(self._reader, self._recipe, handle, changes)
 
     def named(self, name: str) -> "Dataset":
         """The same elements, under a name that handles record, to tell like pipelines apart.

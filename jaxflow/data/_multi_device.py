@@ -17,7 +17,9 @@ from jaxflow.data.core.spec import Element, spec_mismatch
 from jaxflow.data.devices.sharder import Sharder, by_shard, local_shards, require_type
 from jaxflow.data.devices.state import Positions, ShardState
 from jaxflow.data.handles import encoding
+from jaxflow.data.handles.changes import Changed, checked_changes
 from jaxflow.data.handles.recipe import Recipe, stage
+from jaxflow.data.read import storing
 from jaxflow.data.read.iterator import Iterator, refuse_in_trace
 from jaxflow.data.read.kinds import reader_for
 from jaxflow.errors import HandleError, StaleIncarnationError
@@ -164,15 +166,26 @@ class MultiDeviceIterator:
         positions = self._sharder.positions("to_string_handle", state)
         rounds = [index // len(self.devices) for index in positions.indices]
         record = {"incarnation": positions.incarnation, "shards": local, "rounds": rounds}
-        record |= reader.save(state.streams)
+        record |= storing.record_of(reader, state.streams, positions.lowest)
         meta, held = reader.pipeline.meta, reader.stored_bytes() * len(local)
         return encoding.encode(self._recipe, meta, min(positions.lowest, meta.size), record, held)
 
-    def from_string_handle(self, handle: str) -> ShardState:
-        """The state in a handle, which must be of this pipeline, shard count and process."""
+    def from_string_handle(self, handle: str, changed: Changed = ()) -> ShardState:
+        """The state in a handle, which must be of this pipeline, shard count and process.
+
+        `changed` is as for a dataset, but the shards must be able to stay where they are. So it
+        takes no other batch size, nor another map whose results a stream holds.
+        """
         reader, local, count = self._sharder.reader, self._sharder.local, len(self.devices)
         pipeline, held = reader.pipeline, reader.stored_bytes() * len(local)
-        contents = encoding.decode_for(handle, self._recipe, pipeline.meta, held)
+        changes = checked_changes("from_string_handle", changed)
+        stored = encoding.decode(handle, held)
+        contents, must_replay = storing.checked(reader, self._recipe, stored, changes)
+        if must_replay:
+            raise HandleError(
+                "The shards hold elements that the old maps made, and cannot make them anew. Keep "
+                "those maps, or use distribute, whose handles can."
+            )
         record = contents.record
         if record.get("shards") != list(local):
             raise HandleError(

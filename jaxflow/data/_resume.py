@@ -6,6 +6,7 @@ from jaxflow.data._constructors import listed
 from jaxflow.data._dataset import Dataset, reader_of
 from jaxflow.data.core.spec import Element, spec_mismatch
 from jaxflow.data.handles import encoding
+from jaxflow.data.read import storing
 from jaxflow.data.read.iterator import Iterator
 from jaxflow.errors import HandleError
 
@@ -27,8 +28,8 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
     metas = [reader.pipeline.meta for reader in readers]
     contents = encoding.decode(handle, max(reader.stored_bytes() for reader in readers))
     problems = [
-        encoding.mismatch(contents, dataset._recipe, meta)
-        for dataset, meta in zip(candidates, metas, strict=True)
+        encoding.mismatch(contents, dataset._recipe, meta) or storing.other_data(reader, contents)
+        for dataset, reader, meta in zip(candidates, readers, metas, strict=True)
     ]
     fitting = [number for number, problem in enumerate(problems) if problem is None]
     if not fitting:
@@ -36,9 +37,8 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
         raise HandleError(f"resume: the handle fits none of the datasets.{reasons}")
     if len(fitting) > 1:
         raise HandleError(
-            f"resume: the handle fits datasets {fitting}, whose pipelines are alike; a handle "
-            'cannot see data values. Tell them apart with named, as in ds.named("val"), and make '
-            "the handle from the named dataset."
+            f"resume: the handle fits datasets {fitting}, which it cannot tell apart. Name "
+            'them, as in ds.named("val"), and make the handle from the named dataset.'
         )
     chosen, spec = candidates[fitting[0]], metas[fitting[0]].spec
     if element_spec is not None and (problem := spec_mismatch("resume", element_spec, spec)):

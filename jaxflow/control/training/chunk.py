@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxflow._carry import require_structure, require_unchanged
 from jaxflow._elementwise import set_row
-from jaxflow._programs.compiling import bounded_jit
+from jaxflow._programs.compiling import BoundedJit
 from jaxflow._programs.tracing import Program, closure_of, trace
 from jaxflow._tracing import AnyFunction, is_debugging
-from jaxflow.control._ties import tie, untie
+from jaxflow.control._ties import tie
 from jaxflow.control.training.parts import Parts, separate, stable_carry
 from jaxflow.data.core.budget import block_length
 from jaxflow.data.core.spec import Element, Spec
@@ -37,19 +37,21 @@ class Chunks:
         """The most steps in one chunk."""
         return self.rows.capacity
 
-    def run(self, parts: Parts, source: Any, start: Any, steps: Any) -> tuple[Any, Any]:
+    def run(self, parts: Parts, donate: bool, source: Any, start: Any, steps: Any) -> Any:
         """A cursor's `Loop`. Its result is the carry, and `capacity` rows of each metric."""
-        jitted = chunk.jitted(source, self.program)
+        jitted = (_DONATING if donate else _KEEPING).jitted(source, self.program)
         arrays, rows, state = jitted(source, self.rows, self.step, parts.arrays, start, steps)
         return (dataclasses.replace(parts, arrays=arrays), rows), state
 
 
-def traced_step(step: AnyFunction, carry: Any, reader: Reader) -> tuple[Chunks, Parts]:
-    """Traces the step as it is now. Also gives the carry in the form that the step keeps."""
+def traced_step(
+    verb: str, function: AnyFunction, step: AnyFunction, carry: Any, reader: Reader
+) -> tuple[Chunks, Parts]:
+    """Traces a step, which calls the user's `function`. Also gives the carry as it is kept."""
     element, checked, traces = reader.element_type(), functools.partial(_checked, step), []
 
     def carry_after(parts: Parts) -> Parts:
-        traces.append(trace("run", step, checked, parts, element))
+        traces.append(trace(verb, function, checked, parts, element))
         _, (after, _) = traces[-1]
         return after
 
@@ -68,7 +70,7 @@ def traced_step(step: AnyFunction, carry: Any, reader: Reader) -> tuple[Chunks, 
 
 
 def _checked(step: AnyFunction, parts: Parts, element: Element) -> tuple[Parts, Any]:
-    result = step(untie(parts.join()), element)
+    result = step(parts.whole(), element)
     if not isinstance(result, tuple | list) or len(result) != 2:
         count = len(result) if isinstance(result, tuple | list) else 1
         raise TypeError(
@@ -107,11 +109,14 @@ def _recorded(step: AnyFunction, loop: _Loop, element: Element) -> _Loop:
     return _Loop(arrays, set_row(loop.rows, loop.filled, results[size:]), loop.filled + 1)
 
 
-@bounded_jit(1)
 def chunk(source: Any, rows: _Rows, step: AnyFunction, arrays: Any, start: Any, steps: Any) -> Any:
     first = _Loop(arrays, rows.blank(), jnp.uint32(0))
     last, state = source.fold(functools.partial(_recorded, step), first, start, steps)
     return last.arrays, last.rows, state
+
+
+_KEEPING = BoundedJit(chunk, static_argnums=1)
+_DONATING = BoundedJit(chunk, static_argnums=1, donate_argnums=3)
 
 
 def _as_strong_as(old: jax.Array, new: jax.Array) -> jax.Array:

@@ -1,116 +1,239 @@
-"""The work that `run` has finished, and the operations that extend and save it."""
+"""The work that `run` has finished, and the operations that extend, save and restore it."""
 
+import contextlib
 import dataclasses
 import functools
-from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+import logging
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxflow._html import as_html
-from jaxflow._interrupts import interrupts_deferred
+from jaxflow._interrupts import interrupts_deferred, signals_held
 from jaxflow._tracing import AnyFunction
-from jaxflow.control._ties import untie
-from jaxflow.control.training.checkpoints import Checkpoints
+from jaxflow.control.training import metrics
+from jaxflow.control.training.checkpoints import reading
+from jaxflow.control.training.checkpoints.folder import Folder
+from jaxflow.control.training.checkpoints.saving import Saver, wait_for_saves
 from jaxflow.control.training.chunk import traced_step
-from jaxflow.control.training.metrics import MetricsLog
+from jaxflow.control.training.donation import Donation
 from jaxflow.control.training.parts import Parts, placed_with
+from jaxflow.control.training.processes import ProcessGroup
+from jaxflow.control.training.results import Best, Result, Validation
+from jaxflow.data._dataset import Dataset, reader_of
 from jaxflow.data.core.placing import replicate
-from jaxflow.data.core.spec import Spec, path_name
-from jaxflow.data.read.base import AnyState, Reader
+from jaxflow.data.read.base import AnyState
+from jaxflow.errors import CheckpointError, HandleError
 
-Carry = TypeVar("Carry")
-
-
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Result(Generic[Carry]):
-    """Where a job stands. Steps count from the start of the dataset, across restarts."""
-
-    carry: Carry
-    """After the last step done."""
-    state: AnyState
-    """The dataset's position. Pass it and `carry` back to `run` to continue."""
-    metrics: Any
-    """This call's metrics as read-only NumPy arrays: row `i` is from step `first_step + i`."""
-    first_step: int
-    """How many steps were done before this call."""
-    step: int
-    """How many steps are done now."""
-
-    def __repr__(self) -> str:
-        return f"<Result: steps {self.first_step} to {self.step}, metrics {Spec.of(self.metrics)}>"
-
-    def _repr_html_(self) -> str:
-        def summary(path: Any, rows: Any) -> list[str]:
-            ends = [
-                f"{rows[n].item():.6g}" if rows.ndim == 1 and len(rows) else "" for n in (0, -1)
-            ]
-            return [path_name(path), f"{rows.dtype}{list(rows.shape[1:])}", *ends]
-
-        rows = [summary(*each) for each in jax.tree.leaves_with_path(self.metrics)]
-        caption = f"Result: steps {self.first_step:,} to {self.step:,}"
-        return as_html(caption, ["metric", "type", "first", "last"], rows)
+_START_ANEW = "For a new job, pass another checkpoint_dir."
+_log = logging.getLogger("jaxflow")
 
 
 class _Done(NamedTuple):
     step: int
     parts: Parts
     state: AnyState
+    validation: Validation = Validation.of()
+    best: Best[Any] | None = None
+    is_scored: bool = False
+    """Whether the last score is of this step."""
+    calls_back: bool = False
+    """Whether the callback is due at this step."""
 
 
 class Job:
     """The finished work. It advances in one assignment, so Ctrl-C always finds it consistent."""
 
     def __init__(
-        self,
-        step: AnyFunction,
-        carry: Any,
-        reader: Reader,
-        state: AnyState,
-        last_step: int | None,
-        checkpoints: Checkpoints | None,
+        self, step: AnyFunction, carry: Any, ds: Dataset, state: AnyState, donate: bool
     ) -> None:
-        self._checkpoints = checkpoints
-        self._chunks, parts = traced_step(step, carry, reader)
-        self.longest_chunk, self._log = self._chunks.capacity, MetricsLog(self._chunks.metrics)
-        if checkpoints is not None:
-            parts, state = checkpoints.restore(parts) or (parts, state)
-        self.first_step = self._saved_step = reader.position("run", state)
-        state = placed_with((parts.arrays, reader), replicate(state, reader.pipeline.sharding))
+        self._ds, self._reader = ds, reader_of("run", ds)
+        self._chunks, parts = traced_step("run", step, step, carry, self._reader)
+        self.longest_chunk = self._chunks.capacity
+        self._log = metrics.MetricsLog("run", self._chunks.metrics)
+        self._donation = Donation(self._chunks, parts, donate)
+        self._donation.take(parts, (self._chunks.step, self._reader, state))
+        self._like = dataclasses.replace(parts, arrays=list(map(reading.target, parts.arrays)))
+        self.done = _Done(self._reader.position("run", state), parts, state)
+        self.resumed: reading.Stored | None = None
+        self.saver: Saver | None = None
+
+    def use(
+        self, folder: Folder, keep: int | None, changed: frozenset[str], processes: ProcessGroup
+    ) -> Saver:
+        """Resumes from the folder's newest whole checkpoint, if it has any, and saves there."""
+        self._processes, numbers = processes, folder.numbers()
+        (newest,) = processes.poll(max(numbers, default=0))
+        if len(set(newest)) > 1:
+            raise CheckpointError(
+                f"run: the processes found checkpoints at steps {newest} in {folder}. "
+                "Pass a checkpoint_dir that all of them share."
+            )
+        if numbers:
+            restore = functools.partial(self._restore, folder, changed)
+            remedy = "To start again, pass another checkpoint_dir."
+            self.resumed = reading.newest_whole("run", folder, numbers, restore, remedy)
+            self._recall(self.resumed)
+        self.saver = Saver(folder, keep, processes, self.done.parts, self.resumed)
+        return self.saver
+
+    def _restore(self, folder: Folder, changed: Any, number: int) -> reading.Stored:
+        def opened() -> tuple[reading.Stored, AnyState]:
+            stored = reading.Stored("run", folder, number)
+            try:
+                state = self._ds.from_string_handle(stored.manifest.handle, changed)
+            except HandleError as error:
+                message = f"run: cannot resume from {stored.path}. {error} {_START_ANEW}"
+                raise HandleError(message) from None
+            stored.require_fit(self._like, _START_ANEW)
+            return stored, state
+
+        def refusal(process: int) -> Exception:
+            return CheckpointError(f"run: process {process} cannot resume from {folder / number}.")
+
+        processes = self._processes
+        processes.require_all(
+            lambda: reading.Stored("run", folder, number), reading.damaged_elsewhere
+        )
+        stored, state = processes.require_all(opened, refusal)
+        self._donation.release(self.done.parts)
+        parts = stored.carry(self._like, processes)
+        self.done = _Done(self._reader.position("run", state), parts, state)
+        return stored
+
+    def _recall(self, stored: reading.Stored) -> None:
+        manifest, done, progress = stored.manifest, self.done, stored.manifest.progress
+        validation = Validation.of(progress.get("steps", ()), progress.get("scores", ()))
+        flags = progress.get("scored", False), progress.get("callback", False)
+        self.done = _Done(done.step, done.parts, done.state, validation, None, *flags)
+        if manifest.best is not None:
+            try:
+                self.done = self.done._replace(best=self._best(validation, stored.folder))
+            except CheckpointError as error:
+                _log.warning("The carry with the best score is lost. %s", error)
+        if self._processes.leads:
+            before = f", which was step {manifest.step:,}" * (manifest.step != done.step)
+            _log.warning("Resuming from step %s%s, in %s.", f"{done.step:,}", before, stored.folder)
+
+    def start(self, last_step: int | None) -> None:
+        parts, reader = self.done.parts, self._reader
+        state = replicate(self.done.state, reader.pipeline.sharding)
+        state = placed_with((parts.arrays, reader), state)
         self._cursor = reader.cursor("run", state, last_step)
-        self.done = _Done(self.first_step, parts, state)
-
-    def advance(self, steps: int) -> int:
-        """Takes up to that many steps, and says how many. 0 means that the data has ended."""
-        (step, parts, _), cursor = self.done, self._cursor
-        while cursor.position == step and cursor.has_more():
-            after, rows = cursor.fold(functools.partial(self._chunks.run, parts), steps)
-        if taken := cursor.position - step:
-            self._log.write(step - self.first_step, taken, rows)
-            self.done = _Done(cursor.position, jax.block_until_ready(after), cursor.state)
-        return taken
-
-    @property
-    def saved_in(self) -> Path | None:
-        """The folder of checkpoints, if this call has saved the finished work there."""
-        is_saved = self.first_step < self._saved_step == self.done.step
-        return self._checkpoints.directory if self._checkpoints and is_saved else None
+        self.done, self.first_step = self.done._replace(state=state), self.done.step
+        self._saved = self._version()
 
     def close(self) -> None:
         """Stops reading ahead."""
         self._cursor.close()
 
-    def save(self) -> None:
-        step, parts, state = self.done
-        if self._checkpoints is None or step == self._saved_step:
-            return
+    def has_more(self) -> bool:
+        return self._cursor.has_more()
+
+    def advance(self, steps: int) -> int:
+        """Takes up to that many steps, and says how many. Call `has_more` first."""
+        donation, cursor = self._donation, self._cursor
+        # A donated carry is gone as soon as the chunk starts, so the chunk must be finished.
+        with signals_held() if donation.is_on else contextlib.nullcontext():
+            self.done = done = self.done._replace(parts=donation.owned(self.done.parts))
+            loop = functools.partial(self._chunks.run, done.parts, donation.is_on)
+            parts, rows = cursor.fold(loop, steps)
+            if taken := cursor.position - done.step:
+                self._log.write(done.step - self.first_step, taken, rows)
+                done = _Done(cursor.position, parts, cursor.state, done.validation, done.best)
+            self.done = done._replace(parts=jax.block_until_ready(parts))
+        return taken
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a chunk failed after it had begun to overwrite the carry."""
+        return any(array.is_deleted() for array in self.done.parts.arrays)
+
+    def lent(self) -> contextlib.AbstractContextManager[None]:
+        """For users' code that sees the carry."""
+        return self._donation.lent(self.done.parts)
+
+    def add_score(self, score: float) -> None:
+        steps, scores = self.done.validation
+        validation = Validation.of(np.append(steps, self.done.step), np.append(scores, score))
         with interrupts_deferred():
-            self._checkpoints.save(step, parts, state)
-            self._saved_step = step
+            self.done = self.done._replace(validation=validation, is_scored=True)
+            if self.is_best:
+                best = self._best(validation, self.saver.folder if self.saver else None)
+                self.done = self.done._replace(best=best)
+
+    @property
+    def is_best(self) -> bool:
+        return self.done.is_scored and not self.done.validation.since_best
+
+    def _best(self, validation: Validation, folder: Folder | None) -> Best[Any]:
+        """That of the scores so far: the present carry, or else one that is in the folder."""
+        if self.is_best and not (self._donation.is_given and folder):
+            self._donation.keep(self.done.parts)
+            return Best(validation, self.done.parts.whole)
+        assert folder is not None
+        steps = validation.steps[: len(validation.steps) - validation.since_best].tolist()
+        best = Best(validation, functools.partial(_scored_carry, folder, steps, self._like))
+        if not self._donation.is_given:
+            _ = best.carry  # A better score will delete its checkpoint.
+        return best
+
+    def expect_callback(self) -> None:
+        self.done = self.done._replace(calls_back=True)
+
+    def save(self) -> None:
+        """Begins to save whatever is new since the last checkpoint."""
+        if self.saver is None or self._saved == self._version():
+            return
+        done = self.done
+        progress = {
+            "steps": done.validation.steps.tolist(),
+            "scores": list(map(repr, done.validation.scores.tolist())),  # JSON has no NaN.
+            "scored": done.is_scored,
+            "callback": done.calls_back,
+            "metrics": metrics.encode_latest(self._latest_metrics()[0], self._chunks.metrics),
+        }
+        with interrupts_deferred():
+            handle = self._ds.to_string_handle(done.state)
+            self.saver.save(done.step, done.parts, handle, progress, self.is_best)
+            self._saved = self._version()
+
+    def finish_saving(self) -> None:
+        self.save()
+        if self.saver is not None:
+            with interrupts_deferred():
+                self.saver.wait()
+
+    def _version(self) -> tuple[int, int]:
+        return self.done.step, len(self.done.validation.scores)
 
     def metrics(self) -> Any:
         return self._log.first(self.done.step - self.first_step)
 
-    def result(self) -> Result[Any]:
-        step, parts, state = self.done
-        return Result(untie(parts.join()), state, self.metrics(), self.first_step, step)
+    def _latest_metrics(self) -> tuple[Any, int]:
+        """This call's, or before its first step those that the checkpoint has; and their number."""
+        if self.resumed is None or self.done.step > self.first_step:
+            return self.metrics(), self.done.step - self.first_step
+        stored = self.resumed.manifest.progress.get("metrics")
+        return metrics.decode_latest(stored, self._chunks.metrics, self.done.step)
+
+    def result(self, for_callback: bool = False) -> Result[Any]:
+        step, parts, state, validation, best, *_ = self.done
+        own = self.metrics(), step - self.first_step
+        rows, count = self._latest_metrics() if for_callback else own
+        return Result(parts.whole(), state, rows, step - count, step, validation, best)
+
+
+def _scored_carry(folder: Folder, steps: list[int], like: Parts) -> Any:
+    """The carry that was validated at the last of those steps."""
+
+    def read(number: int) -> Any:
+        processes = ProcessGroup([target.sharding for target in like.arrays])
+        return reading.Stored("run", folder, number).carry(like, processes).whole()
+
+    wait_for_saves(folder)
+    manifests = reading.manifests("run", folder).items()
+    numbers = [n for n, x in manifests if x.progress.get("scored") and x.progress["steps"] == steps]
+    if not numbers:
+        raise CheckpointError(f"run: {folder} no longer has the checkpoint of step {steps[-1]:,}.")
+    return reading.newest_whole("run", folder, numbers, read, "Restore it from a copy.")

@@ -5,18 +5,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.control.training.processes import to_host
+from jaxflow.data.core.placing import to_host
 from jaxflow.data.core.spec import Spec
+from jaxflow.data.handles import stream_state
+
+_STORED_BYTES = 2**16
 
 
 class MetricsLog:
     """Rows of metrics in arrays that double as they fill, so that reading them copies nothing."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, verb: str, spec: Spec, expected: int = 0) -> None:
         if any(jax.numpy.issubdtype(dtype, jax.dtypes.prng_key) for _, dtype in spec.leaves):
-            raise TypeError(f"run: the metrics {spec} hold a key. Return its jax.random.key_data.")
+            raise TypeError(f"{verb}: NumPy cannot hold the key in {spec}. Return its key_data.")
         self._structure = spec.structure
-        self._columns = [np.empty((0, *shape), dtype) for shape, dtype in spec.leaves]
+        self._columns = [np.empty((expected, *shape), dtype) for shape, dtype in spec.leaves]
 
     def write(self, start: int, count: int, rows: Any) -> None:
         """Stores the first `count` of the given rows from row `start` on."""
@@ -28,8 +31,24 @@ class MetricsLog:
                 self._columns[number] = column
             column[start : start + count] = to_host(new)[:count]
 
-    def first(self, count: int) -> Any:
+    def first(self, count: int, writeable: bool = False) -> Any:
         views = [column[:count] for column in self._columns]
         for view in views:
-            view.flags.writeable = False  # Later results share these rows.
+            view.flags.writeable = writeable  # Later results share these rows.
         return jax.tree.unflatten(self._structure, views)
+
+
+def encode_latest(metrics: Any, spec: Spec) -> dict[str, Any]:
+    """The last rows, which a callback needs if it is asked again after a restart."""
+    most = max(_STORED_BYTES // max(spec.nbytes, 1), 1)
+    latest = jax.tree.map(lambda column: column[-most:], metrics)
+    rows = max(map(len, jax.tree.leaves(latest)), default=0)
+    return {"spec": spec.labels(), "rows": rows, "values": stream_state.encode(latest)}
+
+
+def decode_latest(stored: dict[str, Any] | None, spec: Spec, step: int) -> tuple[Any, int]:
+    """Those rows and their number. There are none if the step now returns other metrics."""
+    if stored is None or stored["spec"] != spec.labels():
+        return MetricsLog("run", spec).first(0), 0
+    latest, rows = stream_state.decode(stored["values"], spec.tree(stored["rows"])), stored["rows"]
+    return jax.tree.map(lambda column: column[max(rows - step, 0) :], latest), min(rows, step)

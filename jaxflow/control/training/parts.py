@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
+from jaxflow.control._ties import untie
 from jaxflow.data.core.arrays import narrowed
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.pytree import pytree, static
 
-_NUMBER = bool | int | float | complex
+NUMBER = bool | int | float | complex
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +38,8 @@ class Fixed:
 class Parts:
     """A carry, as the arrays that go round the loop and all that stays the same."""
 
-    arrays: list[jax.Array]
+    arrays: list[Any]
+    """Or, where a checkpoint is to fill them in, their types."""
     structure: Any = static()
     fixed: tuple[Fixed | None, ...] = static()
     """For each leaf; `None` where the next array goes."""
@@ -46,6 +48,10 @@ class Parts:
         arrays = iter(self.arrays)
         leaves = [next(arrays) if leaf is None else leaf.value for leaf in self.fixed]
         return jax.tree.unflatten(self.structure, leaves)
+
+    def whole(self) -> Any:
+        """The carry as users know it."""
+        return untie(self.join())
 
     def tree(self) -> Any:
         """The carry with `None` for each fixed leaf."""
@@ -60,7 +66,7 @@ def separate(carry: Any, moving: Sequence[bool]) -> Parts:
     for (path, leaf), moves in zip(named, moving, strict=True):
         if isinstance(leaf, np.ndarray | np.generic):
             leaf = narrowed(f"run: carry{keystr(path)}", leaf)
-        if isinstance(leaf, jax.Array) or (moves and isinstance(leaf, _NUMBER)):
+        if isinstance(leaf, jax.Array) or (moves and isinstance(leaf, NUMBER)):
             arrays.append(jnp.asarray(leaf))
             fixed.append(None)
         elif _is_constant(leaf):
@@ -98,7 +104,7 @@ def stable_carry(carry: Any, step: Callable[[Parts], Parts], data: Any) -> Parts
         if after.fixed != parts.fixed:
             for path, old, new in zip(paths, parts.fixed, after.fixed, strict=True):
                 values = [leaf.value for leaf in (old, new) if leaf is not None]
-                if old != new and not all(isinstance(value, _NUMBER) for value in values):
+                if old != new and not all(isinstance(value, NUMBER) for value in values):
                     raise TypeError(
                         f"run: step changed carry{keystr(path)} from {_show(old)} to {_show(new)}. "
                         "Only arrays and numbers can change in a compiled loop."

@@ -1,10 +1,13 @@
 """The processes that run one job together, which agree through JAX's own collectives."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+T = TypeVar("T")
 
 
 class ProcessGroup:
@@ -24,7 +27,7 @@ class ProcessGroup:
                 "Use a mesh over all of them, or fold."
             )
         self.leads = not members or jax.process_index() == 0
-        """Whether this process writes the checkpoints and shows the bar."""
+        """Whether this process locks the folder of checkpoints, and shows the bar."""
 
     def poll(self, *numbers: int) -> list[list[int]]:
         """For each number given, what every member gave. Waits for all of them."""
@@ -34,9 +37,13 @@ class ProcessGroup:
         high, low = multihost_utils.process_allgather(words).astype(np.uint64).T
         return (high << np.uint64(32) | low).tolist()
 
-
-def to_host(array: jax.Array) -> np.ndarray[Any, Any]:
-    """The whole array. If it is split over processes, all of them must call this."""
-    if array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(jax.device_get(array))
-    return multihost_utils.process_allgather(array, tiled=True)
+    def require_all(self, action: Callable[[], T], error: Callable[[int], BaseException]) -> T:
+        """Every member returns, or every member raises: its own error, or one for a process."""
+        failed = True
+        try:
+            result, failed = action(), False
+        finally:
+            (failures,) = self.poll(failed)
+        if any(failures):
+            raise error(failures.index(1))
+        return result

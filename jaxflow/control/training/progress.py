@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxflow.data.core.spec import path_name
+from jaxflow.data.core.spec import Array, path_name
 
 _MAX_SHOWN = 4
 
@@ -28,18 +29,25 @@ class Progress:
             dynamic_ncols=True,
             disable=not shown,
         )
+        self._score: list[str] = []
+        self._metrics: list[str] = []
 
     def advance(self, steps: int, metrics: Any) -> None:
-        """Moves on, and shows the latest row of the first few scalar metrics."""
+        """Moves on, and shows the latest row of the first few metrics, scalars first."""
         if self._bar.disable:
             return
-        scalars = [(path, x) for path, x in jax.tree.leaves_with_path(metrics) if x.ndim == 1]
-        latest = [
-            f"{path_name(path)}={_number(column[-1].item())}".removeprefix("=")
-            for path, column in scalars[:_MAX_SHOWN]
-        ]
-        self._bar.set_postfix_str(", ".join(latest), refresh=False)
+        columns = [(path, x) for path, x in jax.tree.leaves_with_path(metrics) if x.size]
+        shown = sorted(columns, key=lambda pair: pair[1].ndim > 1)[:_MAX_SHOWN]
+        self._metrics = [f"{path_name(path)}={_latest(x)}".removeprefix("=") for path, x in shown]
+        self._describe()
         self._bar.update(steps)
+
+    def show_score(self, score: float) -> None:
+        self._score = [f"score={score:.4g}"]
+        self._describe()
+
+    def _describe(self) -> None:
+        self._bar.set_postfix_str(", ".join(self._score + self._metrics), refresh=False)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -55,5 +63,9 @@ class Progress:
         self._bar.close()
 
 
-def _number(value: Any) -> str:
+def _latest(column: Array) -> str:
+    """The last row or, if that is no scalar, its mean."""
+    with np.errstate(all="ignore"):
+        wide = complex if column.dtype.kind == "c" else float
+        value = (column[-1].astype(wide).mean() if column.ndim > 1 else column[-1]).item()
     return str(value) if isinstance(value, int) else f"{value:.4g}"

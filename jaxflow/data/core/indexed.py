@@ -132,6 +132,10 @@ class Source(Operator):
     def segments(self) -> Segments:
         return Segments.of([self.size])
 
+    def fingerprint(self, reread: bool = False) -> str | None:
+        """The digest of its sampled rows, if it has rows and they can be read now."""
+        return None
+
 
 @pytree
 class Unary(Operator):

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 
@@ -62,6 +63,13 @@ def on_one_device(tree: Any) -> Any:
         return leaf.addressable_data(0) if is_spread and leaf.is_fully_replicated else leaf
 
     return jax.tree.map(first, tree)
+
+
+def to_host(array: jax.Array) -> np.ndarray[Any, Any]:
+    """The whole array. If it is split over processes, all of them must call this."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(jax.device_get(array))
+    return multihost_utils.process_allgather(array, tiled=True)
 
 
 def dealt_out(block: Any, sharding: NamedSharding | None) -> Any:

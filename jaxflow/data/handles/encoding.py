@@ -15,7 +15,7 @@ from jaxflow.data.core.spec import Spec
 from jaxflow.data.handles.recipe import Recipe, Stage, stage
 from jaxflow.errors import HandleError
 
-VERSION = 1
+VERSION = 2
 MAX_LENGTH = 2**20
 SPLIT_ACROSS_GAPS = "split_across_gaps"
 """The verb of a part that differs from what cutting each piece of a series by itself gives."""
@@ -26,7 +26,7 @@ _VERSION = re.compile(r"jaxflow([1-9][0-9]{0,5})\.")
 _PARTS = re.compile(r"(jaxflow[0-9]+\.([\w-]+))\.([0-9a-f]{16})", re.ASCII)
 
 
-_Described = list[tuple[str, dict[str, Any]]]
+Described = list[tuple[str, dict[str, Any]]]
 """Each stage's verb, and its values by name."""
 
 
@@ -39,11 +39,11 @@ class Contents(NamedTuple):
     stages: list[list[Any]]
     """Each is a verb, and then its values."""
     record: dict[str, Any]
-    """What the state holds besides a position."""
+    """What the state holds besides a position, and the fingerprints of the sources."""
 
 
 def encode(recipe: Recipe, meta: Metadata, position: int, record: dict[str, Any], held: int) -> str:
-    stages = [[verb, *fields.values()] for verb, fields in _describe(recipe, meta)]
+    stages = [[verb, *fields.values()] for verb, fields in describe(recipe, meta)]
     text = _json([position, *stages, *[record] * bool(record)])
     payload = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
     body = f"jaxflow{VERSION}.{payload}"
@@ -75,9 +75,9 @@ def decode(handle: Any, held: int = 0) -> Contents:
     handle = handle.strip("\ufeff \t\r\n")  # as an editor saves it
     if not (version := _VERSION.match(handle)):
         raise _damaged(
-            f"{handle[:24]!r} lacks the prefix 'jaxflow{VERSION}.'" if handle else "is empty"
+            f"{handle[:24]!r} lacks a prefix such as 'jaxflow{VERSION}.'" if handle else "is empty"
         )
-    if int(version[1]) != VERSION:
+    if int(version[1]) > VERSION:
         raise HandleError(
             f"The handle has format version {version[1]}, but this jaxflow reads up to version "
             f"{VERSION}. Upgrade jaxflow."
@@ -100,16 +100,9 @@ def decode(handle: Any, held: int = 0) -> Contents:
     return Contents(position, stages, record)
 
 
-def decode_for(handle: Any, recipe: Recipe, meta: Metadata, held: int = 0) -> Contents:
-    contents = decode(handle, held)
-    if problem := mismatch(contents, recipe, meta):
-        raise HandleError(f"The handle belongs to another pipeline: {problem}")
-    return contents
-
-
 def mismatch(contents: Contents, recipe: Recipe, meta: Metadata) -> str | None:
     """How the handle differs from this pipeline, if it does, and how to go on."""
-    expected = _describe(recipe, meta)
+    expected = describe(recipe, meta)
     verbs = [verb for verb, _ in expected]
     piecewise = ["split" if verb == SPLIT_ACROSS_GAPS else verb for verb in verbs]
     if verbs != piecewise == [stored[0] for stored in contents.stages]:
@@ -147,7 +140,7 @@ def _uses_segments(each: Stage) -> bool:
     return each.verb in ("sliding_window", "forecast_windows")
 
 
-def _with_stored_gaps(expected: _Described, contents: Contents, sources: list[int]) -> _Described:
+def _with_stored_gaps(expected: Described, contents: Contents, sources: list[int]) -> Described:
     """The stages, with those sources cut as the handle says."""
     result = list(expected)
     for number in sources:
@@ -158,7 +151,7 @@ def _with_stored_gaps(expected: _Described, contents: Contents, sources: list[in
     return result
 
 
-def _difference(contents: Contents, expected: _Described, meta: Metadata) -> str | None:
+def _difference(contents: Contents, expected: Described, meta: Metadata) -> str | None:
     theirs, ours = [x[0] for x in contents.stages], [verb for verb, _ in expected]
     if theirs != ours:
         return f"the operators are {_chain(theirs)} in the handle but {_chain(ours)} in the dataset"
@@ -177,7 +170,7 @@ def _difference(contents: Contents, expected: _Described, meta: Metadata) -> str
     return "; ".join(differences[:_MAX_DIFFERENCES]) or None
 
 
-def _describe(recipe: Recipe, meta: Metadata) -> _Described:
+def describe(recipe: Recipe, meta: Metadata) -> Described:
     return [
         (each.verb, {name: _brief(value) for name, value in each.fields().items()})
         for each in (*recipe, stage("element", spec=meta.spec))

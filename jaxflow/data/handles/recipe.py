@@ -16,6 +16,9 @@ from jaxflow.data.core.indexed import Operator
 from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.stream import Pipeline
 
+SOURCES = {"source", "range", "iterable", "unfold"}
+"""The verbs that have no input."""
+
 
 @pytree
 class Stage:

@@ -42,6 +42,8 @@ class Cache:
         self.sharing: dict[tuple[Step, ...], Sharing] = {}
         self.head: list[Any] | None = []
         """The first values that could hide ids, until enough have been checked."""
+        self.fingerprints: list[str | None] = []
+        """That of a source, once it has been taken."""
         self.starts = self.retries = 0
 
     def __reduce__(self) -> Any:

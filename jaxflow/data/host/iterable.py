@@ -1,5 +1,6 @@
 """A stream over a Python iterable, which resumes by starting again."""
 
+import collections
 import contextlib
 import copy
 import inspect
@@ -20,13 +21,18 @@ from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.records import Draw, Drawn, Given, Records, unreadable
 from jaxflow.data.core.stream import SourceInfo, Stream, count_of
 from jaxflow.data.host import elements
-from jaxflow.data.host.collating import KEPT_BYTES, steps_of
+from jaxflow.data.host.collating import KEPT_BYTES, cache_of, steps_of
 from jaxflow.data.host.streams import HostStream
+from jaxflow.data.host.trail import OtherItems, Role, Trail, sampled_position
 from jaxflow.errors import ReadError
 
 _SPENT = (
     "it did not start again from its beginning. Pass from_iterable a function that makes a new "
     "iterator each time, and opens any file anew."
+)
+_OTHER_ITEMS = (
+    "is not what it was when it was read before, so going on from a position would lose some rows "
+    "and repeat others. Make each start yield the same elements, and shuffle with jaxflow."
 )
 
 
@@ -42,6 +48,24 @@ class Restartable(Given):
         self._head_bytes, self.is_probed = 0, False
         self.has_functions = False
         """If so its items may be far larger than the elements, and are measured."""
+        self.trail, self.origin = Trail(), wide.zero()
+        self._parked: _Pass | None = None
+        """One that `replays` has taken to where reading will go on."""
+
+    def replays(self, count: int, digest: str) -> bool:
+        """Whether its first `count` items are those of which a `Trail` gave that digest."""
+        with self._lock:
+            if self._head is None or len(self._head) < count:
+                self.trail.expect_changes()
+                opened = self._open(0)
+                try:
+                    opened.draw(count, 0, [], measure=False)
+                except Exception as error:
+                    raise self.failure(opened.drawn, error) from error
+                if opened.drawn < count:
+                    return False
+                self._parked = opened
+            return self.trail.fingerprint(count) == [count, digest]
 
     def draw_from(self, position: int) -> Draw:
         opened: _Pass | None = None
@@ -59,6 +83,8 @@ class Restartable(Given):
                     opened, nbytes = self._continued(opened, start, count, items)
                     if len(items) < count and nbytes < BLOCK_BYTES:
                         self.length, stop = opened.require_started(), Fault.NONE
+            except OtherItems as error:
+                stop = unreadable(f"{self.label(error.args[0])} {_OTHER_ITEMS}", error.args[0])
             except _Spent:
                 stop = unreadable(f"{self.label(start)}: {_SPENT}", start)
             except Exception as error:
@@ -76,7 +102,7 @@ class Restartable(Given):
         # does, and one that waits for input must not hold up another.
         is_own = opened is not None and inspect.isgenerator(opened.iterator)
         with contextlib.nullcontext() if is_own else self._lock:
-            opened = self._open() if opened is None or opened.is_rewound else opened
+            opened = self._open(start) if opened is None or opened.is_rewound else opened
             try:
                 return opened, opened.draw(start, count, items, self.has_functions)
             except Exception as error:
@@ -95,7 +121,7 @@ class Restartable(Given):
             and start == len(head)
             and self._head_bytes < KEPT_BYTES
         ):
-            self._head, self._latest = None, self._latest or _Pass(iter(self._make()))
+            self._head, self._latest = None, self._latest or self._begin()
             self._head_bytes += self._latest.draw(start, count, head, True)
             self._head = head  # Unless it has raised, which ends a generator.
         elif head is None or start >= len(head):
@@ -109,34 +135,61 @@ class Restartable(Given):
                 self._head = None  # So the iterable is started again.
         return elements.own_copy(items)
 
-    def _open(self) -> "_Pass":
+    def _open(self, start: int) -> "_Pass":
+        parked, self._parked = self._parked, None
+        if parked is not None and parked.drawn <= start and not parked.is_rewound:
+            return parked
         head, self._head, latest = self._head, None, self._latest
-        if head is not None and latest is not None:
-            return latest
-        self._latest = _Pass(iterator := iter(self._make()))
-        if latest is not None and iterator is latest.iterator:
-            if inspect.isgenerator(iterator):
-                raise _Spent
-            latest.is_rewound = True
-        return self._latest
+        if head is None or latest is None:
+            self._latest = opened = self._begin()
+            if latest is not None and opened.iterator is latest.iterator:
+                if inspect.isgenerator(opened.iterator):
+                    raise _Spent
+                latest.is_rewound = True
+            latest = opened
+        latest.role = self.trail.role(cache_of(self).starts)
+        return latest
+
+    def _begin(self) -> "_Pass":
+        return _Pass(iter(self._make()), self.trail)
 
 
 class _Pass:
-    def __init__(self, iterator: Iterator[Any]) -> None:
+    def __init__(self, iterator: Iterator[Any], trail: Trail) -> None:
         self.iterator, self.drawn, self.is_rewound = iterator, 0, False
-        self.thread = threading.current_thread()
+        self.thread, self.role = threading.current_thread(), Role.NEW_DATA
         self._items = map(next, itertools.repeat(iterator))  # Calling iter on it may rewind it.
+        self._trail, self._sampled = trail, 0
 
     def draw(self, start: int, count: int, items: list[Any], measure: bool) -> int:
         """Appends copies, since it may fill one buffer again. Gives their bytes, if it measures."""
-        self.drawn += sum(1 for _ in itertools.islice(self._items, start - self.drawn))
+        self._pass_over(start)
         before, nbytes, array, copied = len(items), 0, np.ndarray, elements.own_copy
-        for item in itertools.islice(self._items, count if self.drawn == start else 0):
-            items.append(item.copy() if type(item) is array else copied(item))
-            if measure and (nbytes := nbytes + elements.size_of(item)) >= BLOCK_BYTES:
-                break
-        self.drawn += len(items) - before
+        try:
+            for item in itertools.islice(self._items, count if self.drawn == start else 0):
+                items.append(item.copy() if type(item) is array else copied(item))
+                if measure and (nbytes := nbytes + elements.size_of(item)) >= BLOCK_BYTES:
+                    break
+        finally:
+            self.drawn += len(items) - before
+            while (position := sampled_position(self._sampled)) < self.drawn:
+                self._sample(items[before + position - start], is_replay=False)
+            self._trail.reach = max(self._trail.reach, self.drawn)
         return nbytes
+
+    def _pass_over(self, stop: int) -> None:
+        while self.drawn < stop:
+            sampled = sampled_position(self._sampled)
+            passed = itertools.islice(self._items, min(sampled + 1, stop) - self.drawn)
+            if not (last := collections.deque(enumerate(passed, self.drawn + 1), 1)):
+                return
+            self.drawn, item = last[0]
+            if self.drawn > sampled:
+                self._sample(item, is_replay=True)
+
+    def _sample(self, item: Any, is_replay: bool) -> None:
+        self._sampled += 1
+        self._trail.note(self._sampled - 1, item, self.role, is_replay)
 
     def require_started(self) -> int:
         """Its length, once it has ended."""
@@ -156,7 +209,7 @@ class FromIterable(HostStream):
     step: Restartable = static()
 
     def start(self) -> Any:
-        return wide.zero()
+        return self.step.origin  # A handle finds the iterable's place in a state by this array.
 
     def records(self, state: Any, epoch: int) -> Draw:
         return self.step.draw_from(count_of(state))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._programs.compiling import bounded_jit, per_structure
-from jaxflow.data.core import planning, wide
+from jaxflow.data.core import planning, sampling, wide
 from jaxflow.data.core.budget import MAX_BLOCK
 from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import (
@@ -98,6 +98,15 @@ class HostSource(HostOperator, Source):
 
     def records(self, plan: Plan) -> Records:
         return Records(indices := numbers(plan.index), indices)
+
+    def fingerprint(self, reread: bool = False) -> str | None:
+        cache = cache_of(self.step)
+        if reread or not cache.fingerprints:
+            rows = sampling.sampled_rows(self.meta)
+            items = self.step.evaluate(Records(rows, rows))
+            is_whole = ReadError not in map(type, items)
+            cache.fingerprints = [sampling.digest_of_items(items) if is_whole else None]
+        return cache.fingerprints[0]
 
 
 FROM_DEVICE = Given("the input of host_map")

@@ -9,10 +9,10 @@ from jaxflow._elementwise import is_key
 from jaxflow._loop.convolutions import call_for_loops
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_tracing
-from jaxflow.data.core import planning, wide
+from jaxflow.data.core import planning, sampling, wide
 from jaxflow.data.core.arrays import require_row_count
-from jaxflow.data.core.indexed import Operator
-from jaxflow.data.core.metadata import Lineage, derive, require_decoded
+from jaxflow.data.core.indexed import Operator, Source
+from jaxflow.data.core.metadata import Lineage, derive, nodes_of, require_decoded
 from jaxflow.data.core.segments import BoundariesLost
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Pipeline, indexed_only
@@ -50,7 +50,9 @@ def _cache(upstream: Operator, to_arrays: Callable[[Operator], Element]) -> Oper
             rows = _compute_all(upstream)
         else:
             rows = jax.device_put(to_arrays(upstream))
-        return Cached(meta, rows, index_arithmetic(upstream))
+        digest = _fingerprint(upstream, Arrays(meta, rows))
+        words = jax.device_put(wide.words_of(int(digest or "0", 16)))
+        return Cached(meta, rows, index_arithmetic(upstream), words)
 
     try:
         segments = upstream.segments()
@@ -58,6 +60,15 @@ def _cache(upstream: Operator, to_arrays: Callable[[Operator], Element]) -> Oper
         source = stored()
         return NoSegments(derive("cache", [source]), source, str(error))
     return with_segments("cache", stored(), segments)
+
+
+def _fingerprint(upstream: Operator, result: Arrays) -> str | None:
+    """That of its sources if they are cheap to read, since maps round differently by device."""
+    if Lineage.ONE_BY_ONE in upstream.meta.lineage:
+        return result.fingerprint()
+    sources = (node for node in nodes_of(upstream) if isinstance(node, Source))
+    digests = [digest for source in sources if (digest := source.fingerprint())]
+    return sampling.digest(map(str.encode, digests)) if digests[1:] else next(iter(digests), None)
 
 
 @bounded_jit()

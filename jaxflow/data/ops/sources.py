@@ -1,19 +1,23 @@
 """Indexed sources on the device: arrays, and a counter."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxflow._elementwise import without_key_type
 from jaxflow._tracing import is_tracing
-from jaxflow.data.core.arrays import join_rows
+from jaxflow.data.core import sampling
+from jaxflow.data.core.arrays import is_concrete, join_rows
 from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.indexed import Operator, Plan, Request, Source, Unary, only_reorders
 from jaxflow.data.core.metadata import Lineage, Metadata
+from jaxflow.data.core.placing import no_mesh, on_one_device, to_host
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.segments import Segments
-from jaxflow.data.core.spec import Element, Spec
+from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.data.ops.shared.boundaries import with_segments
 
 
@@ -42,6 +46,25 @@ class Arrays(Source):
                 "Use a dataset that vmap returned only under vmap, and change dtypes with map."
             )
         return jax.tree.map(lambda array: _read(array, plan), self.tree)
+
+    def fingerprint(self, reread: bool = False) -> str | None:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str | None:
+        leaves, rows = jax.tree.leaves(self.tree), np.array(sampling.sampled_rows(self.meta), int)
+        if not all(is_concrete(x) and x.shape[:1] == (self.size,) for x in leaves):
+            return None
+        with jax.core.eval_context(), no_mesh():
+            return sampling.digest_of_columns(_on_host(x, rows) for x in leaves)
+
+
+def _on_host(array: Any, rows: Array) -> Array:
+    """Copies those rows alone. On a CPU that needs nothing compiled."""
+    array = on_one_device(without_key_type(array))
+    devices = array.devices() if isinstance(array, jax.Array) else ()
+    is_in_memory = len(devices) < 2 and all(device.platform == "cpu" for device in devices)
+    return np.asarray(array)[rows] if is_in_memory else to_host(array[rows])
 
 
 def _read(array: jax.Array, rows: Rows) -> jax.Array:

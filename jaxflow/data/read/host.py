@@ -225,8 +225,9 @@ class _HostCursor(Cursor):
         assert block is not None
         start = self.position - block.start
         stop = min(start + steps, block.count)
+        state = block.state_after(stop)  # First, since it may fail and the loop may donate.
         result, _ = loop(_LoadedBlock(self.reader.compiled, block.rows), int32(start), int32(stop))
-        self.state, self.position = block.state_after(stop), block.start + stop
+        self.state, self.position = state, block.start + stop
         return jax.block_until_ready(result)  # Or blocks would pile up behind a slow step.
 
     def close(self) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.data.core import planning
+from jaxflow.data.core import planning, wide
+from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length
 from jaxflow.data.core.index_tables import Integers
 from jaxflow.data.core.indexed import Lookup, Operator, Plan, Request, Source, Unary, is_lookup
@@ -30,6 +31,12 @@ _REMEDY = "Split first, and then concatenate, zip or oversample within a part."
 class Cached(Arrays):
     origin: Operator
     """The `index_arithmetic` of what was computed."""
+    digest: jax.Array
+    """Its `fingerprint` as two words, which are zero if it has none."""
+
+    def fingerprint(self, reread: bool = False) -> str | None:
+        number = wide.int_of(self.digest) if is_concrete(self.digest) else 0
+        return f"{number:016x}" if number else None
 
 
 @pytree

@@ -1,0 +1,94 @@
+"""A model's results for every element of a dataset."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow._interrupts import interrupts_kept
+from jaxflow._tracing import AnyFunction, is_tracing
+from jaxflow.control.training.chunk import Chunks, traced_step
+from jaxflow.control.training.metrics import MetricsLog
+from jaxflow.control.training.parts import Parts
+from jaxflow.data._dataset import Dataset, assembled, reader_of
+from jaxflow.data.core.arguments import function, whole_number
+from jaxflow.data.core.masked import Masked
+from jaxflow.data.core.metadata import require_decoded
+from jaxflow.data.core.spec import Element
+from jaxflow.data.ops.distribute import checked_sharding
+from jaxflow.data.read.base import Reader
+
+
+def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> Any:
+    """The results of `f` for every element, in order, as NumPy arrays with one row for each.
+
+    Batches are split over several devices if `ds` is distributed, if a mesh is set, or if `f` uses
+    arrays that are on a mesh.
+
+    Args:
+        f: A pure JAX function of a batch. It returns arrays with a row for each element of it.
+        ds: Finite data, not batched.
+        batch_size: How many elements `f` gets at once. The last batch is filled up with copies of a
+            real element, whose results are dropped, so `f` is compiled only once.
+
+    >>> jf.control.predict(lambda batch: batch * 2, jf.data.range(5), batch_size=2).tolist()
+    [0, 2, 4, 6, 8]
+    """
+    if is_tracing():
+        raise TypeError("predict gives NumPy arrays. Inside jit, vmap or grad, use fold or map.")
+    f, whole = function("predict", "f", f), reader_of("predict", ds)
+    meta = whole.pipeline.meta
+    require_decoded("predict", meta)
+    if meta.endless:
+        raise ValueError("predict: the dataset is endless. Limit it with take(n) or repeat(n).")
+    size = min(whole_number("predict", "batch_size", batch_size, minimum=1), max(meta.size, 1))
+    mesh = jax.sharding.get_mesh() if ds._sharding is None else ds._sharding.mesh
+    reader, chunks, parts = _prepared(f, ds, size, mesh)
+    if mesh.empty and (found := _mesh_of(chunks.step)):
+        reader, chunks, parts = _prepared(f, ds, size, found)
+    log, done = MetricsLog("predict", chunks.metrics, reader.length or 0), 0
+    loop = functools.partial(chunks.run, parts, False)
+    with (
+        interrupts_kept(),
+        contextlib.closing(reader.cursor("predict", reader.start(), None)) as cursor,
+    ):
+        while cursor.has_more():
+            _, rows = cursor.fold(loop, chunks.capacity)
+            log.write(done, cursor.position - done, rows)
+            done = cursor.position
+    results, counts = log.first(done, writeable=True)
+    return jax.tree.map(
+        lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[: counts.sum()], results
+    )
+
+
+def _prepared(f: AnyFunction, ds: Dataset, size: int, mesh: Any) -> tuple[Reader, Chunks, Parts]:
+    structure, sharding = ds._pipeline.meta.spec.structure, ds._sharding
+    if sharding is None and not mesh.empty:
+        sharding = checked_sharding(jax.NamedSharding(mesh, jax.P(mesh.axis_names)))
+    if sharding is not None:
+        size += -size % sharding.mesh.size
+    # As a plain list, the arrays get one mask for the padding, apart from any of their own.
+    batches = assembled(ds._pipeline, ds._recipe).map(jax.tree.leaves).batch(size, False)
+    reader = reader_of("predict", batches if sharding is None else batches.distribute(sharding))
+
+    def step(carry: Any, batch: Masked) -> Any:
+        results = f(jax.tree.unflatten(structure, batch.filled()))
+        for path, leaf in jax.tree.leaves_with_path(results):
+            if np.shape(leaf)[:1] != (size,):
+                raise ValueError(
+                    f"predict: for a batch of {size:,}, f returned{jax.tree_util.keystr(path)} "
+                    f"with shape {np.shape(leaf)}. Return one row for each element, and take any "
+                    "mean afterwards. For a function of one element, pass jax.vmap(f)."
+                )
+        return carry, (results, batch.mask.sum())
+
+    return reader, *traced_step("predict", f, step, (), reader)
+
+
+def _mesh_of(arrays: Any) -> Any:
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arrays))
+    return next((x.mesh for x in shardings if isinstance(x, jax.NamedSharding)), None)

@@ -1,0 +1,1 @@
+"""A folder of checkpoints, each a carry and a manifest. docs/formats.md defines the format."""

@@ -1,0 +1,106 @@
+"""Lets the step overwrite the carry in place, and copies only what someone else still holds."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from jaxflow._elementwise import without_key_type
+from jaxflow._tracing import is_debugging
+from jaxflow.control.training.chunk import Chunks
+from jaxflow.control.training.parts import Parts
+from jaxflow.data.core.spec import Spec
+
+_SMALL_BYTES = 2**24  # Copying this for each chunk costs little, and outlives a chunk that fails.
+_CALLBACKS = {"debug_callback", "io_callback", "pure_callback"}
+
+_copied = jax.jit(lambda arrays: arrays)
+
+
+class Donation:
+    def __init__(self, chunks: Chunks, parts: Parts, is_given: bool) -> None:
+        """The carry `is_given` if its caller has said `donate`."""
+        is_large = Spec.of(parts.arrays).nbytes > _SMALL_BYTES
+        # A callback in the step may raise, and the work before that chunk must then survive.
+        is_worthwhile = is_large and not _calls_back(chunks.program.jaxpr.jaxpr)
+        self.is_on = (is_given or is_worthwhile) and not is_debugging()
+        self.is_given, self._held = is_given, set[int]()
+
+    def keep(self, parts: Parts) -> None:
+        """These arrays must stay valid."""
+        self._held = set(range(len(parts.arrays)))
+
+    def take(self, parts: Parts, others: Any) -> None:
+        """The caller's carry. An array that it has twice, or that `others` use, is copied."""
+        if self.is_on and self.is_given:
+            self._held = _shared(parts.arrays, others)
+        else:
+            self.keep(parts)
+
+    def release(self, parts: Parts) -> None:
+        """Frees what the caller gave up, before a checkpoint takes its place."""
+        for number, array in enumerate(parts.arrays):
+            if number not in self._held:
+                array.delete()
+        self._held = set()
+
+    @contextlib.contextmanager
+    def lent(self, parts: Parts) -> Iterator[None]:
+        """For users' code, which may keep an array or a view of it. Its references tell."""
+        if not self.is_on or self.is_given:
+            yield
+            return
+        known = _live(parts)
+        before = _references(known)
+        yield
+        now = _live(parts) | known
+        known.clear()  # So each array is counted just as it was before.
+        kept = {_kind(now[key]) for key, n in _references(now).items() if n > before.get(key, 0)}
+        self._held |= {n for n, array in enumerate(parts.arrays) if _kind(array) in kept}
+
+    def owned(self, parts: Parts) -> Parts:
+        """The carry in arrays that may be overwritten."""
+        held, self._held = sorted(self._held), set()
+        if not (self.is_on and held):
+            return parts
+        copies = dict(zip(held, _copied([parts.arrays[n] for n in held]), strict=True))
+        arrays = [copies.get(n, array) for n, array in enumerate(parts.arrays)]
+        return dataclasses.replace(parts, arrays=arrays)
+
+
+def _calls_back(jaxpr: Any) -> bool:
+    return any(
+        each.primitive.name in _CALLBACKS or any(map(_calls_back, jaxprs_in_params(each.params)))
+        for each in jaxpr.eqns
+    )
+
+
+def _shared(arrays: list[jax.Array], others: Any) -> set[int]:
+    seen = {_address(leaf) for leaf in jax.tree.leaves(others) if isinstance(leaf, jax.Array)}
+    addresses = list(map(_address, arrays))
+    counts = collections.Counter([*seen, *addresses])
+    return {number for number, address in enumerate(addresses) if counts[address] > 1}
+
+
+def _address(array: jax.Array) -> int:
+    return without_key_type(array).addressable_data(0).unsafe_buffer_pointer()
+
+
+def _live(parts: Parts) -> dict[int, Any]:
+    (platform,) = {device.platform for device in parts.arrays[0].devices()}
+    return {id(array): array for array in (*jax.live_arrays(platform), *parts.arrays)}
+
+
+def _references(arrays: dict[int, Any]) -> dict[int, int]:
+    return {key: sys.getrefcount(array) for key, array in arrays.items()}
+
+
+def _kind(array: Any) -> int:
+    """The same for arrays that share memory: the bytes on each device."""
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

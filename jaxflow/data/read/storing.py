@@ -1,0 +1,128 @@
+"""Turns a state into a handle and back, and checks that the sources still hold the same rows."""
+
+import base64
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.data.core import wide
+from jaxflow.data.core.indexed import Source
+from jaxflow.data.core.metadata import nodes_of
+from jaxflow.data.handles import changes, encoding
+from jaxflow.data.handles.encoding import Contents
+from jaxflow.data.handles.recipe import Recipe
+from jaxflow.data.host.iterable import FromIterable
+from jaxflow.data.host.loading import HostSource
+from jaxflow.data.ops.shuffle import RecordBuffer
+from jaxflow.data.ops.sources import Arrays
+from jaxflow.data.read.base import AnyState, Reader
+from jaxflow.errors import HandleError
+
+_REREADS = 4
+_ON_PURPOSE = 'If that is on purpose, pass changed="data".'
+
+
+def to_handle(reader: Reader, recipe: Recipe, state: AnyState, reads_host: bool = True) -> str:
+    position = reader.position("to_string_handle", state)
+    record = record_of(reader, state[-1], position, reads_host)
+    return encoding.encode(recipe, reader.pipeline.meta, position, record, reader.stored_bytes())
+
+
+def record_of(reader: Reader, held: Any, position: int, reads_host: bool = True) -> dict[str, Any]:
+    """What a handle stores besides a position and the stages."""
+
+    def fingerprint(source: Any) -> Any:
+        if source.step is not None and not reads_host:
+            return None
+        if isinstance(source, Source):
+            return source.fingerprint()
+        return source.step.trail.fingerprint(_drawn(reader, source, held)) if position else None
+
+    fingerprints = list(map(fingerprint, _sources(reader)))
+    return reader.save(held) | ({"data": fingerprints} if any(fingerprints) else {})
+
+
+def from_handle(reader: Reader, recipe: Recipe, handle: str, changed: frozenset[str]) -> AnyState:
+    # With other maps or batches, the stream may have held any amount more.
+    held = len(handle) if changed and isinstance(handle, str) else reader.stored_bytes()
+    contents, must_replay = checked(reader, recipe, encoding.decode(handle, held), changed)
+    return _replayed(reader, contents) if must_replay else reader.restore(contents)
+
+
+def checked(
+    reader: Reader, recipe: Recipe, stored: Contents, changed: frozenset[str]
+) -> changes.Adapted:
+    adapted = changes.adapted(stored, recipe, reader.pipeline.meta, changed)
+    if "data" in changed:
+        for source in _sources(reader):
+            if isinstance(source, FromIterable):
+                source.step.trail.expect_changes()
+            else:
+                source.fingerprint(reread=True)
+    elif problem := other_data(reader, stored):
+        raise HandleError(f"The handle belongs to other data: {problem}")
+    return adapted
+
+
+def other_data(reader: Reader, contents: Contents) -> str | None:
+    """Which source has other rows than when the handle was made, if one has."""
+    sources, stored = _sources(reader), contents.record.get("data")
+    if stored is None:
+        return None
+    if not isinstance(stored, list) or len(stored) != len(sources):
+        return f"a cache now joins other sources, so their rows cannot be compared. {_ON_PURPOSE}"
+    for number, (source, fingerprint) in enumerate(zip(sources, stored, strict=True)):
+        name = f"source {number + 1} of {len(sources)}" if sources[1:] else "the source"
+        if isinstance(fingerprint, list) and isinstance(source, FromIterable):
+            if fingerprint[1] == "varies" or not source.step.replays(*fingerprint):
+                return (
+                    f"{name} does not yield the elements that it yielded before, so going on would "
+                    "lose some rows and repeat others. Make each start of the iterable yield the "
+                    f"same elements, and shuffle with jaxflow. {_ON_PURPOSE}"
+                )
+        elif fingerprint is not None and _differs(source, fingerprint):
+            return f"{name} has the same shape as before, but other values. {_ON_PURPOSE}"
+    return None
+
+
+def _differs(source: Source, fingerprint: Any) -> bool:
+    """A source that augments at random gives other values at each read, and cannot be checked."""
+    now = source.fingerprint(reread=True)
+    if now in (None, fingerprint):
+        return False
+    return all(source.fingerprint(reread=True) == now for _ in range(_REREADS))
+
+
+def _sources(reader: Reader) -> list[Any]:
+    kinds = Arrays, HostSource, FromIterable
+    return [node for node in nodes_of(reader.pipeline) if isinstance(node, kinds)]
+
+
+def _drawn(reader: Reader, source: FromIterable, held: Any) -> int:
+    """How many of an iterable's items a state, or the states of all shards, may depend on."""
+    places: list[int] = []
+
+    def find() -> None:
+        leaves = jax.tree.leaves(reader.pipeline.start())
+        places.extend(n - len(leaves) for n, x in enumerate(leaves) if x is source.step.origin)
+
+    jax.eval_shape(find)
+    leaves = jax.tree.leaves(held)
+    counts = [np.asarray(leaves[place]).reshape(-1, 2) for place in places]
+    # A buffer of records stores a point before its items, which early on is the very start.
+    buffers = [x.buffer_size for x in nodes_of(reader.pipeline) if isinstance(x, RecordBuffer)]
+    return max([1, *buffers, *(wide.int_of(words) for each in counts for words in each)])
+
+
+def _replayed(reader: Reader, contents: Contents) -> AnyState:
+    state = reader.moved(reader.start(), 0, contents.position)
+    # Each state ends with the count of its last source, which shows whether the order has held.
+    ends = (base64.b64decode(x["held"])[-8:] for x in (contents.record, reader.save(state[-1])))
+    if len(set(ends)) > 1 and not reader.done(state):
+        raise HandleError(
+            f"After {contents.position:,} elements, this pipeline is at another row of its source "
+            "than the handle, so the change has altered the order. Keep whatever decides which "
+            "rows a filter or an unbatch gives, or start from init()."
+        )
+    return state

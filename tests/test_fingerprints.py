@@ -1,0 +1,161 @@
+"""A handle notices other data of the same shape, wherever that is stored."""
+
+import itertools
+
+import datasets
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxflow as jf
+from jaxflow.data import from_arrays, from_iterable, from_npy, from_source
+
+ROWS = np.random.default_rng(0).normal(size=(200, 3))
+
+
+def after(ds, steps):
+    iterator = iter(ds)
+    list(itertools.islice(iterator, steps))
+    return ds.to_string_handle(iterator.state)
+
+
+def test_memory_and_disk_give_one_handle(tmp_path):
+    for number, part in enumerate(np.split(ROWS, [77])):
+        np.save(tmp_path / f"{number}.npy", part.astype(">f8"))
+    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        sources = [
+            *map(from_arrays, [ROWS, jax.device_put(ROWS, split)]),
+            from_npy(str(tmp_path / "*.npy")),
+            *map(from_source, [ROWS.tolist(), file.create_dataset("x", data=ROWS)]),
+        ]
+        assert len({ds.to_string_handle(ds.init()) for ds in sources}) == 1
+    columns = {"y": np.arange(200), "x": ROWS}
+    assert after(from_arrays(columns), 2) == after(
+        from_source(datasets.Dataset.from_dict(columns)), 2
+    )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        from_arrays,
+        from_npy,
+        lambda rows: from_source(list(rows)),
+        lambda rows: jf.data.from_segments(np.split(rows, 4)).sliding_window(2),
+        lambda rows: jf.data.zip(from_arrays(ROWS), from_arrays(rows)).filter(lambda _: True),
+        lambda rows: from_arrays(rows).map(jnp.sum).cache(),
+        lambda rows: from_source(list(rows)).host_map(np.sum).cache(),
+        lambda rows: from_source([{"text": str(x)} for x in rows]).host_map(len),
+        lambda rows: from_source([(x.tobytes(), [[1], [2, 3]]) for x in rows]).host_map(len),
+        lambda rows: jf.data.MultiDeviceIterator(from_arrays(rows), jax.devices()[:2]),
+    ],
+)
+def test_other_values_are_refused_unless_they_are_meant(build):
+    handle, edited = after(build(ROWS), 3), ROWS.copy()
+    edited[-1, 1] += 1
+    build(ROWS.copy()).from_string_handle(handle)
+    for other in edited, ROWS[::-1]:
+        with pytest.raises(jf.HandleError, match=r'other values.*changed="data"'):
+            build(other).from_string_handle(handle)
+    ds = build(edited)
+    assert ds.to_string_handle(ds.from_string_handle(handle, "data")) == after(build(edited), 3)
+
+
+class Counted:
+    def __init__(self, size, item=int):
+        self.size, self.item, self.reads = size, item, 0
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.item(index)
+
+
+def test_it_costs_the_same_for_any_size_and_is_taken_once():
+    for source in Counted(1000), Counted(10**9):
+        ds = from_source(source)
+        for later in ds, ds, ds.shuffle(0):
+            later.to_string_handle(later.init())
+        assert source.reads == 1 + 32
+
+
+def test_a_source_that_was_changed_in_place_is_noticed():
+    ds = from_source(rows := list(range(50)))
+    handle, rows[0] = after(ds, 3), 7
+    with pytest.raises(jf.HandleError, match="other values"):
+        ds.from_string_handle(handle)
+
+
+def test_a_source_that_augments_at_random_still_resumes():
+    random = np.random.default_rng(0)
+    ds = from_source(Counted(100, lambda n: n + random.uniform()))
+    assert int(next(ds.iterate(ds.from_string_handle(after(ds, 3))))) == 3
+
+
+def test_files_may_move_and_images_are_not_opened(tmp_path):
+    def pipelines(folder):
+        folder.mkdir()
+        Image.new("L", (4, 4)).save(folder / "a.png")
+        images.append(Image.open(folder / "a.png"))
+        pairs = [(folder / "a.png", image) for image in (None, images[-1], None)]
+        return [source(pairs).host_map(len) for source in (from_source, from_iterable)]
+
+    images = []
+    for here, there in zip(*map(pipelines, [tmp_path / "a", tmp_path / "b"]), strict=True):
+        assert len(list(there.iterate(there.from_string_handle(after(here, 2))))) == 1
+    for image in images:
+        assert image.fp is not None
+        image.close()
+
+
+STREAMS = {
+    "plain": lambda ds: ds,
+    "batched": lambda ds: ds.batch(2, True).repeat(),
+    "buffered": lambda ds: ds.shuffle(0, 150).host_map(int),
+    "joined": lambda ds: jf.data.zip(jf.data.range(9).repeat(), ds).map(lambda pair: pair[1]),
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.parametrize("other", [range(299, -1, -1), [*range(30), *range(31, 300)], range(40)])
+def test_an_iterable_that_replays_differently_is_caught(name, other):
+    def build(rows):
+        return STREAMS[name](from_iterable(lambda: starts.append(None) or iter(rows)))
+
+    starts = []
+    handle, whole = after(build(range(300)), 50), build(range(300)).take(60).to_arrays()
+    with pytest.raises(jf.HandleError, match="does not yield the elements"):
+        build(other).from_string_handle(handle)
+    starts.clear()
+    ds = build(range(300))
+    rest = itertools.islice(ds.iterate(ds.from_string_handle(handle)), 10)
+    np.testing.assert_array_equal(list(rest), whole[50:])
+    assert name != "plain" or len(starts) == 1  # The check's own pass goes on as the reading.
+
+
+def reshuffled():
+    """Like a seeded loader: the same in every process, and another order in each pass."""
+    random = np.random.default_rng(0)
+    return from_iterable(lambda: iter(random.permutation(100)))
+
+
+def test_an_iterable_may_differ_in_each_pass_but_is_then_never_entered_half_way():
+    assert np.bincount(reshuffled().repeat(3).to_arrays()).tolist() == [3] * 100
+    handle = after(reshuffled().repeat(), 150)
+    with pytest.raises(jf.HandleError, match="does not yield the elements"):
+        reshuffled().repeat().from_string_handle(handle)
+    ds = reshuffled().repeat()
+    assert len(list(itertools.islice(ds.iterate(ds.from_string_handle(handle, "data")), 99))) == 99
+
+
+def test_a_raw_state_is_not_taken_into_another_order():
+    ds, _, half_way = reshuffled(), *jf.control.fold(jnp.add, 0, from_iterable(range(99)), steps=50)
+    list(itertools.islice(ds, 9))
+    with pytest.raises(jf.ReadError, match="is not what it was when it was read before"):
+        list(ds.iterate(half_way))
