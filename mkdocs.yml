@@ -11,7 +11,9 @@ nav:
   - files.md
   - host-data.md
   - training.md
+  - checkpoints.md
   - resuming.md
+  - recipes.md
   - devices.md
   - control-flow.md
   - graphs.md

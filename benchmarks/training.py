@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ import numpy as np
 import jaxflow as jf
 
 CARRY_BYTES = 400 * 10**6
-STEPS, ROUNDS = 200, 5
+STEPS, ROUNDS, SAVES = 200, 5, 11
 DATA = jf.data.range(10**6).map(jnp.sin)
 
 
@@ -103,26 +104,37 @@ def pause(marks: list[float], period: int) -> float:
     return 1e3 * (np.median(spans[period - 2 :: period]) - np.median(spans))
 
 
-def saves(period: int = 120) -> None:
+def saves(period: int = 30) -> None:
     import orbax.checkpoint as ocp
+
+    def mark(number: int, folder: str, marks: list[float]) -> None:
+        """The last save is left to finish in good time, so that the disk's speed does not count."""
+        if number % period == period // 2:
+            while any(Path(folder).glob("*tmp*")):
+                time.sleep(0.05)
+            time.sleep(0.3)
+        marks.append(time.perf_counter())
 
     def with_orbax(leaves: int, folder: str, marks: list[float]) -> None:
         def look(number: int, carry: Any) -> None:
             if not number % period:
-                manager.wait_until_finished()
                 manager.save(number, args=ocp.args.PyTreeSave(carry))
-            marks.append(time.perf_counter())
+            mark(number, folder, marks)
 
-        # Uncompressed, as ours are. Otherwise a save would outlast the steps until the next.
+        # Uncompressed, as ours are. Compressing would take the cores from the steps.
         handler = ocp.PyTreeCheckpointHandler(use_compression=False)
         options = ocp.CheckpointManagerOptions(max_to_keep=3)
         with ocp.CheckpointManager(folder, options=options, item_handlers=handler) as manager:
-            by_loop(start(leaves), 5 * period + 2, look)
+            by_loop(start(leaves), SAVES * period + 2, look)
 
     def with_run(leaves: int, folder: str, marks: list[float]) -> None:
         options = {"every": 1, "save_every": period, "checkpoint_dir": folder}
-        mark = lambda _: marks.append(time.perf_counter())  # noqa: E731
-        by_run(start(leaves), 5 * period + 2, callback=mark, **options)
+        by_run(
+            start(leaves),
+            SAVES * period + 2,
+            callback=lambda x: mark(x.step, folder, marks),
+            **options,
+        )
 
     print("\n| arrays | Orbax's pause, ms | `run`'s pause, ms | ratio |\n|--:|--:|--:|--:|")
     for leaves in (1, 100):

@@ -229,7 +229,6 @@ def test_a_split_that_leaked_is_never_continued_but_its_weights_can_be_read(tmp_
         corrected.train(corrected.pipelines()["split across gaps"], 9, tmp_path)
     assert contents() == before
 
-    # As the changelog says.
     stored = jf.control.load(tmp_path).carry
     pieces = jf.data.from_segments([np.arange(50), np.arange(100, 150)]).split([0.8, 0.2])[0]
     assert stored == pieces.shuffle(0).take(3).to_arrays().sum()

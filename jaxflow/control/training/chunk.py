@@ -63,7 +63,7 @@ def traced_step(
         return jax.tree.leaves(checked(dataclasses.replace(after, arrays=arrays), element))
 
     closure, spec = closure_of(closed, differentiable=False), Spec.of(metrics)
-    capacity = block_length(_METRICS_BYTES, spec.nbytes, _MAX_STEPS)
+    capacity = block_length(_METRICS_BYTES, spec.nbytes, min(reader.pipeline.size, _MAX_STEPS))
     rows = _Rows(capacity, tuple(closed.out_avals[len(parts.arrays) :]))
     flat = jax.tree_util.Partial(in_python) if is_debugging() else closure
     return Chunks(flat, closure.program, spec, rows), parts

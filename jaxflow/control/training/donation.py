@@ -36,6 +36,11 @@ class Donation:
         """These arrays must stay valid."""
         self._held = set(range(len(parts.arrays)))
 
+    def keep_for_save(self, parts: Parts) -> None:
+        """A CPU's arrays are written from where they lie. XLA would copy them, but more slowly."""
+        if parts.arrays and _platform(parts) == "cpu":
+            self.keep(parts)
+
     def take(self, parts: Parts, others: Any) -> None:
         """The caller's carry. An array that it has twice, or that `others` use, is copied."""
         if self.is_on and self.is_given:
@@ -92,9 +97,12 @@ def _address(array: jax.Array) -> int:
     return without_key_type(array).addressable_data(0).unsafe_buffer_pointer()
 
 
+def _platform(parts: Parts) -> str:
+    return next(iter(parts.arrays[0].devices())).platform
+
+
 def _live(parts: Parts) -> dict[int, Any]:
-    (platform,) = {device.platform for device in parts.arrays[0].devices()}
-    return {id(array): array for array in (*jax.live_arrays(platform), *parts.arrays)}
+    return {id(array): array for array in (*jax.live_arrays(_platform(parts)), *parts.arrays)}
 
 
 def _references(arrays: dict[int, Any]) -> dict[int, int]:

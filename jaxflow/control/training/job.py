@@ -196,6 +196,7 @@ class Job:
         with interrupts_deferred():
             handle = self._ds.to_string_handle(done.state)
             self.saver.save(done.step, done.parts, handle, progress, self.is_best)
+            self._donation.keep_for_save(done.parts)
             self._saved = self._version()
 
     def finish_saving(self) -> None:

@@ -126,7 +126,7 @@ _SPLIT_LEAKED = (
     "before training rows. This split cuts each series once, in time, so it has other rows and the "
     "position means nothing in it. Start from init(), or with a new checkpoint_dir. A model that "
     "was trained on the leaking split has seen the test period, so train it anew to evaluate it; "
-    "the changelog shows how to read its weights."
+    "jaxflow.control.load reads its weights."
 )
 _FIXED_GAP = (
     " A max_gap in days or months follows the calendar. If the handle is from jaxflow 0.1, where "
