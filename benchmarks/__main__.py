@@ -17,6 +17,7 @@ SUITES = {
     "training": (None, "orbax"),
     "scaling": (None, "numpy"),
     "streams": (".venv-tensorflow", "grain"),
+    "packing": (None, "grain"),
     "host": (".venv-tensorflow", "grain"),
     "cumprod": (".venv-tensorflow", "tensorflow"),
     "graphs": (".venv-tensorflow", "tensorflow"),

@@ -1,4 +1,4 @@
-"""`filter` and `pack` against tf.data and Grain, as whole passes; and how they scale."""
+"""`filter` against tf.data and Grain, as whole passes; and how it scales."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -17,7 +17,6 @@ from benchmarks.timing import compiled, medians
 ROWS, WIDTH, BATCH = 1_000_000, 32, 256
 SAMPLE = 50_000  # Per-element peers read this many rows, and their time is scaled up.
 PASSES = 10  # Vectorised tf.data reads them this often, which spreads the cost of starting it.
-DOCUMENTS, LONGEST, LENGTH = 40_000, 64, 256
 NO_THREADS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
 
@@ -76,26 +75,6 @@ def measure_filter(rows: np.ndarray, share: float) -> None:
     show(f"filter {share:.0%}", times)
 
 
-def documents(count: int) -> jf.data.Masked:
-    rng = np.random.default_rng(0)
-    mask = np.arange(LONGEST) < rng.integers(1, 56, (count, 1))
-    return jf.data.Masked(rng.integers(1, 256, mask.shape, np.int32) * mask, mask)
-
-
-def measure_pack() -> None:
-    padded = documents(DOCUMENTS)
-    ragged = [{"tokens": tokens[mask]} for tokens, mask in zip(*padded, strict=True)]
-    by_grain = grain.experimental.ConcatThenSplitIterDataset(
-        grain.MapDataset.source(ragged).to_iter_dataset(NO_THREADS),
-        length_struct={"tokens": LENGTH},
-    )
-    calls = {"Grain, concat then split": partial(exhaust, by_grain)}
-    for name, whole in ("jaxflow", False), ("jaxflow, whole documents", True):
-        ds = jf.data.from_arrays(padded).pack(LENGTH, whole_documents=whole)
-        calls[name] = partial(compiled(summed, ds)[0], ds)
-    show("pack", medians(calls, 7))
-
-
 def measure_scaling(name: str, build: Callable[[int], jf.data.Dataset], size: int) -> None:
     for count in size, 10 * size:
         ds = build(count)
@@ -117,10 +96,8 @@ def main() -> None:
     print("| task | by | ms a pass | time / jaxflow's |\n|---|---|--:|--:|")
     for rows, share in itertools.product([random_rows(ROWS)], [0.5, 0.01]):
         measure_filter(rows, share)
-    measure_pack()
     print("\n| task | inputs | ms | scratch, MB | compiling, s |\n|---|--:|--:|--:|--:|")
     measure_scaling("filter", lambda n: filtered(random_rows(n), 0.5), ROWS)
-    measure_scaling("pack", lambda n: jf.data.from_arrays(documents(n)).pack(LENGTH), DOCUMENTS)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from helpers import assert_no_collectives, assert_same, compilations
 import jaxflow as jf
 from jaxflow.control import fold, run
 from jaxflow.data import Masked, MultiDeviceIterator
-from jaxflow.data.ops.shared import compaction
+from jaxflow.data.ops.shared import consuming
 
 RECORDED = Path(__file__).parent / "recorded"
 
@@ -147,7 +147,7 @@ def test_a_fault_comes_after_the_elements_before_it_and_is_remembered(message, t
 
 
 def test_the_search_limit_is_exact_and_outlasts_a_pass(monkeypatch):
-    monkeypatch.setattr(compaction, "SEARCH_ELEMENTS", 5000)
+    monkeypatch.setattr(consuming, "SEARCH_ELEMENTS", 5000)
     assert ints(counter().filter(lambda x: x % 5000 == 0).take(3)) == [0, 5000, 10_000]
     with pytest.raises(jf.StreamError, match="after 1 elements"):
         ints(counter().filter(lambda x: x % 5001 == 0).take(3))
@@ -155,7 +155,7 @@ def test_the_search_limit_is_exact_and_outlasts_a_pass(monkeypatch):
 
 
 def test_the_search_limit_outlasts_a_pass_of_a_stream(monkeypatch):
-    monkeypatch.setattr(compaction, "SEARCH_ELEMENTS", 2000)
+    monkeypatch.setattr(consuming, "SEARCH_ELEMENTS", 2000)
     rows = jf.data.range(9000).batch(3000)
     for ds in rows.repeat().unbatch(), counter().take(9000).repeat():
         assert ints(ds.filter(lambda x: x == 7).take(2)) == [7, 7]
@@ -197,7 +197,7 @@ def test_shards_refuse_the_state_of_another_dataset():
 
 
 def test_a_search_behind_another_ends_too(monkeypatch):
-    monkeypatch.setattr(compaction, "SEARCH_READS", 10**6)
+    monkeypatch.setattr(consuming, "SEARCH_READS", 10**6)
     for rare in jf.data.range(1000).filter(lambda x: x == 7).repeat(), counter().filter(odd):
         with pytest.raises(jf.StreamError, match="found nothing"):
             next(iter(rare.filter(never)))
@@ -256,7 +256,7 @@ def test_run_resumes_from_a_checkpoint_and_compiles_once(tmp_path):
             progress=False,
         )
     assert not [line for line in seen if "chunk" in line]
-    assert (result.first_step, result.step, steps) == (11, 34, [17, 34])
+    assert (result.first_step, result.step, steps) == (11, 34, [11, 17, 34])
     assert int(result.carry) == digest_of(x.sum() for x in ds)
 
 

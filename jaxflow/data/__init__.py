@@ -15,6 +15,7 @@ from jaxflow.data._constructors import (
 from jaxflow.data._dataset import Dataset
 from jaxflow.data._host import from_iterable, from_npy, from_source
 from jaxflow.data._multi_device import MultiDeviceIterator
+from jaxflow.data._ragged import from_ragged
 from jaxflow.data._resume import resume
 from jaxflow.data._tables import from_csv, from_parquet, from_table
 from jaxflow.data.core.masked import Masked, masked_mean
@@ -37,6 +38,7 @@ __all__ = [
     "from_iterable",
     "from_npy",
     "from_parquet",
+    "from_ragged",
     "from_segments",
     "from_source",
     "from_table",

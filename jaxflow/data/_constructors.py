@@ -69,8 +69,16 @@ def concatenate(datasets: Iterable[Dataset]) -> Dataset:
     return _combined("concatenate", datasets, concatenating.build)
 
 
-def mix(datasets: Iterable[Dataset], weights: Sequence[float]) -> Dataset:
+def mix(
+    datasets: Iterable[Dataset], weights: Sequence[float] | Mapping[int, Sequence[float]]
+) -> Dataset:
     """Interleaves endless datasets: in any prefix, each has its share to within two elements.
+
+    Args:
+        datasets: The inputs. Each goes on in its own order, whatever the weights do.
+        weights: One for each input. Or a schedule, such as `{0: [1, 1], 10_000: [3, 1]}`, of the
+            weights that hold from each of those elements of the mix on. A handle or checkpoint
+            stays valid if only the part after its position is changed.
 
     >>> zeros, ones = (jf.data.from_arrays(np.array([x])).repeat() for x in (0, 1))
     >>> jf.data.mix([zeros, ones], [0.75, 0.25]).batch(8)[0].tolist()

@@ -26,7 +26,7 @@ from jaxflow.data.ops import (
     filter_elements,
     host_map,
     map_elements,
-    pack,
+    pad,
     random_map,
     repeat,
     scan,
@@ -40,6 +40,7 @@ from jaxflow.data.ops import (
     unbatch,
     windows,
 )
+from jaxflow.data.ops.pack import front as packing
 from jaxflow.data.read import collecting, storing
 from jaxflow.data.read.base import AnyState, Reader
 from jaxflow.data.read.indexed import IndexedReader
@@ -488,18 +489,45 @@ class Dataset:
         """
         return self.map(function("flat_map", "f", f)).unbatch()
 
-    def pack(self, length: int, *, whole_documents: bool = False) -> "Dataset":
-        """Packs rows of tokens, `Masked` where lengths differ, into a stream of rows of `length`.
+    # Documents
 
-        Each is a dict of `tokens`, `segment_ids` (from 1; 0 is padding) and `positions` (from 0 in
-        each segment). A document that does not fit continues in the next row or, with
-        `whole_documents`, waits for one with room, and is split only if longer than a row.
+    def pack(
+        self,
+        length: int,
+        *,
+        whole_documents: bool = False,
+        too_long: Literal["split", "truncate", "drop", "raise"] = "split",
+    ) -> "Dataset":
+        """Packs documents into a stream of rows of `length`.
 
-        >>> rows = jf.data.range(6).batch(3).pack(4)
+        A document is an array, or a dict of arrays of one length, or a `Masked` of either. A row is
+        a dict of its fields (or `tokens`), `segment_ids` (from 1; 0 is padding) and `positions`
+        (from 0 in each segment).
+
+        Args:
+            length: The tokens in a row.
+            whole_documents: Whether a document that does not fit waits for a row with room.
+                Otherwise it continues in the next.
+            too_long: What becomes of a document that is longer than a row.
+
+        >>> rows = jf.data.from_source([[0, 1, 2], [3, 4], [5]]).pack(4)
         >>> [(row["tokens"].tolist(), row["segment_ids"].tolist()) for row in rows]
-        [([0, 1, 2, 3], [1, 1, 1, 2]), ([4, 5, 0, 0], [1, 1, 0, 0])]
+        [([0, 1, 2, 3], [1, 1, 1, 2]), ([4, 5, 0, 0], [1, 2, 0, 0])]
         """
-        return self._then(pack.build(self._pipeline, length, whole_documents))
+        return self._then(packing.build(self._pipeline, length, whole_documents, too_long))
+
+    def pad(self, length: int, *, too_long: Literal["raise", "truncate"] = "raise") -> "Dataset":
+        """Each document as a `Masked` of `length`, with zeros after its tokens.
+
+        Args:
+            length: The entries in each.
+            too_long: What becomes of a longer document. With known lengths, "raise" does so now.
+
+        >>> value, mask = jf.data.from_source([[1, 2, 3], [4]]).pad(3)[1]
+        >>> value.tolist(), mask.tolist()
+        ([4, 0, 0], [True, False, False])
+        """
+        return self._then(pad.build(self._pipeline, length, too_long))
 
 
 def assembled(

@@ -95,7 +95,7 @@ def _branches(recipe: Recipe) -> list[str]:
 def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
     meta, is_stream = stage.made
     verb = stage.called or stage.verb
-    hidden = _NOT_SHOWN | {"length"} if stage.verb == "source" else _NOT_SHOWN
+    hidden = _NOT_SHOWN | {"length"} if stage.verb in ("source", "documents") else _NOT_SHOWN
     settings = [
         f"{name}={value!r}"
         for name, value in stage.settings
@@ -121,7 +121,7 @@ def _length(meta: Metadata, is_stream: bool) -> str:
 
 def _element(meta: Metadata, width: int) -> str:
     if Lineage.UNDECODED in meta.lineage:
-        return "Python object"
+        return "document" if Lineage.DOCUMENTS in meta.lineage else "Python object"
     whole, tree, leaves = str(meta.spec), meta.spec.tree(), meta.spec.leaves
     is_uniform = isinstance(tree, dict) and len(tree) == len(leaves) and len(set(leaves)) == 1
     if len(whole) > width and is_uniform:  # such as the columns of a table

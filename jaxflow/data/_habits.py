@@ -5,7 +5,7 @@ _METHODS = {
     "cardinality": "Use len(ds).",
     "concatenate": "Use jaxflow.data.concatenate([a, b]).",
     "interleave": "Use jaxflow.data.mix, or give from_npy or from_csv a list of files.",
-    "padded_batch": "Pad each element to one shape in host_map, and then batch or pack.",
+    "padded_batch": "Use pad(length) and then batch, or pack.",
     "prefetch": "Leave it out: reading ahead is automatic.",
     "reduce": "Use jaxflow.control.fold(step, carry, ds).",
     "seed": "Pass the seed to shuffle or random_map.",

@@ -166,7 +166,7 @@ class MultiDeviceIterator:
         positions = self._sharder.positions("to_string_handle", state)
         rounds = [index // len(self.devices) for index in positions.indices]
         record = {"incarnation": positions.incarnation, "shards": local, "rounds": rounds}
-        record |= storing.record_of(reader, state.streams, positions.lowest)
+        record |= storing.record_of(reader, state.streams, max(rounds) * len(self.devices))
         meta, held = reader.pipeline.meta, reader.stored_bytes() * len(local)
         return encoding.encode(self._recipe, meta, min(positions.lowest, meta.size), record, held)
 
@@ -201,7 +201,8 @@ class MultiDeviceIterator:
         ):
             raise HandleError(f"The handle's shard positions are impossible: {record!s:.200}.")
         indices = tuple(n * count + shard for n, shard in zip(numbers[1:], local, strict=True))
-        streams = reader.restore_shards(record, [n * count for n in numbers[1:]])
+        streams = reader.restore_shards(contents, [n * count for n in numbers[1:]])
+        storing.require_schedules(reader, contents, max(numbers[1:]) * count, streams)
         return self._sharder.state_at(Positions(indices, contents.position, numbers[0]), streams)
 
     def _first(self, incarnation: int) -> ShardState:

@@ -43,4 +43,4 @@ def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = Non
     chosen, spec = candidates[fitting[0]], metas[fitting[0]].spec
     if element_spec is not None and (problem := spec_mismatch("resume", element_spec, spec)):
         raise HandleError(problem)
-    return chosen.iterate(readers[fitting[0]].restore(contents))
+    return chosen.iterate(storing.restored(readers[fitting[0]], contents))

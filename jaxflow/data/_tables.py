@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from jaxflow.data._dataset import Dataset, assembled
+from jaxflow.data._ragged import documents
 from jaxflow.data.core.metadata import Lineage
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.handles.recipe import source_stage
 from jaxflow.data.host.paths import Paths, common_folder, files
-from jaxflow.data.host.tables import frames, layout, parquet, series, sql
+from jaxflow.data.host.tables import frames, layout, lists, parquet, series, sql
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.ops import sources
 
@@ -126,6 +127,7 @@ def from_table(
     Args:
         frame: The table.
         columns: The columns to read. By default, all that hold numbers, except `time` and `group`.
+            Columns of lists make each row a document, for `pack` or `pad`.
         time: The column of dates or numbers to order the rows by.
         group: The column or columns whose values name a series. "filename" names one for each
             file, and an empty list says that the table is one series though its times repeat.
@@ -184,11 +186,13 @@ def _dataset(verb: str, options: Options, tables: Callable[[Any], list[sql.Table
         import duckdb
 
         try:
-            result = series.arranged(tables(connection), options)
+            if lists.are_asked_for(opened := tables(connection), options):
+                return documents(verb, *lists.read(opened, options))
+            result = series.arranged(opened, options)
         except duckdb.Error as error:
             raise _unreadable(verb, str(error)) from None
         except ValueError as error:
-            raise ValueError(f"{verb}: {error}") from None
+            raise ValueError(f"{verb}: {str(error).removeprefix(f'{verb}: ')}") from None
     rows = result.arrangement
     segments = Segments.of(rows.lengths, series=rows.series)
     lineage = Lineage.TIMES_REPEAT if rows.times_repeat else Lineage.NONE

@@ -23,7 +23,7 @@ def join_rows(verb: str, trees: Sequence[Element]) -> tuple[Element, list[int]]:
     columns, specs, lengths = [], [], []
     for label, tree in zip(labels, trees, strict=True):
         named, structure = jax.tree.flatten_with_path(tree)
-        arrays = {_name(path): _as_array(f"{label} {_name(path)}", leaf) for path, leaf in named}
+        arrays = {_name(path): as_array(f"{label} {_name(path)}", leaf) for path, leaf in named}
         lengths.append(_row_count(label, arrays))
         specs.append(Spec(structure, tuple((x.shape[1:], _dtype(x)) for x in arrays.values())))
         columns.append([(f"{label} {name}", array) for name, array in arrays.items()])
@@ -72,7 +72,7 @@ def _dtype(array: AnyArray) -> Any:
     return jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
 
 
-def _as_array(culprit: str, leaf: Any) -> AnyArray:
+def as_array(culprit: str, leaf: Any) -> AnyArray:
     if np.ma.is_masked(leaf):
         raise ValueError(
             f"{culprit} is a NumPy masked array, whose hidden values would be read as data. "

@@ -18,7 +18,8 @@ class Fault(enum.IntEnum):
     UNEQUAL_LENGTHS = 3
     EMPTY_MIX = 4
     UNCOUNTABLE = 5
-    UNREADABLE = 6
+    TOO_LONG = 6
+    UNREADABLE = 7
     """Any number from here on also says which error on the host it was."""
 
 
@@ -33,6 +34,10 @@ _REASONS = {
         "filter, or call take on the longer input."
     ),
     Fault.EMPTY_MIX: "an input of mix turned out to be empty. Check its filter, or leave it out.",
+    Fault.TOO_LONG: (
+        "the next document is longer than a row of pack. Make the rows longer, or pass too_long="
+        '"split", "truncate" or "drop".'
+    ),
     Fault.UNCOUNTABLE: f"it has gone as far as it can count. {ENDLESS_REMEDY}",
 }
 

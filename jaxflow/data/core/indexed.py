@@ -17,7 +17,7 @@ import jax
 
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.identity import Identity
-from jaxflow.data.core.metadata import Node
+from jaxflow.data.core.metadata import Node, inputs_of
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.records import Records
 from jaxflow.data.core.segments import BoundariesLost, BoundariesUnknown, Segments
@@ -118,6 +118,10 @@ class Operator(Node, abc.ABC):
     def segments(self) -> Segments:
         """The boundaries that windows must respect; raises `BoundariesUnknown` without them."""
 
+    def reached(self, count: int) -> list[int]:
+        """How far into each input its first `count` elements may lie."""
+        return [each.size * (count > 0) for each in inputs_of(self)]
+
     def records(self, plan: Plan) -> Records:
         """The elements of a NumPy plan with one leading axis, not yet read or decoded."""
         raise NotImplementedError("host_map puts FromDevice after what passes no records")
@@ -153,6 +157,10 @@ class Unary(Operator):
 
     def segments(self) -> Segments:
         return self.upstream.segments()
+
+    def reached(self, count: int) -> list[int]:
+        stays = type(self).locate is Unary.locate or not self.moves_rows
+        return [count] if stays else super().reached(count)
 
     @property
     def passes_records(self) -> bool:

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxflow.data.core import wide
-from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.wide import u64
 
 _MAX_SAMPLE = 2**18
@@ -17,12 +15,15 @@ _TOLERANCE = 0.01
 """How far a shard's share of an input may be from the mix's, as a fraction of that."""
 
 
-def interleave(index: Any, share: Fraction, size: int) -> tuple[Any, Any]:
-    """How many elements before each index are the second input's, and whether that one is."""
-    top, bottom = share.as_integer_ratio()
-    rounds, rest = wide.divide(index, bottom, below=size)
-    drawn, progress = wide.divide(rest * u64(top) + u64(bottom // 2), bottom, 2 * bottom**2)
-    return drawn + rounds * u64(top), progress >= u64(bottom - top)
+def interleave(index: Any, top: Any, bottom: Any) -> tuple[Any, Any]:
+    """How many elements before each index are the second input's, and whether that one is.
+
+    Its share is `top / bottom`. All three are uint64, or all are Python integers.
+    """
+    rounds = index // bottom
+    scaled = (index - rounds * bottom) * top + (bottom >> 1)
+    drawn = scaled // bottom
+    return drawn + rounds * top, scaled - drawn * bottom >= bottom - top
 
 
 class Turns(NamedTuple):
@@ -88,7 +89,7 @@ def _counts(
             members = np.add.outer(starts, np.arange(cycle.width, dtype=u64)).ravel()
             yield from _counts(cycle.inner, members, share, total * cycle.width)
         else:
-            drawn, second = interleave(positions, cycle.share, MAX_COUNT)
+            drawn, second = interleave(positions, *map(u64, cycle.share.as_integer_ratio()))
             part = share * float(cycle.share)
             yield from _counts(cycle.first, (positions - drawn)[~second], share - part, total)
             yield from _counts(cycle.second, drawn[second], part, total)

@@ -41,6 +41,7 @@ class Lineage(enum.Flag):
     ON_HOST = enum.auto()  # some rows are read or computed by Python
     ONE_BY_ONE = enum.auto()  # ... and not from mapped files, so each one read may be costly
     UNDECODED = enum.auto()  # the elements are not arrays yet
+    DOCUMENTS = enum.auto()  # ... but come from flat arrays and offsets
 
 
 class Mark(enum.IntEnum):
@@ -137,10 +138,13 @@ def nodes_of(node: Node) -> list[Any]:
     return [node, *(each for upstream in inputs_of(node) for each in nodes_of(upstream))]
 
 
-def yields_records(node: Node) -> bool:
+def yields_records(node: Node, of_any_shape: bool = False) -> bool:
     """Whether some of its elements can still be had as the Python objects that they were."""
-    passes = node.passes_records and any(map(yields_records, inputs_of(node)))
-    return passes or (node.step is not None and node.over_records().step is not None)
+    passes = node.passes_records and any(yields_records(x, of_any_shape) for x in inputs_of(node))
+    passes |= Lineage.DOCUMENTS in node.meta.lineage
+    return passes or (
+        node.step is not None and (of_any_shape or node.over_records().step is not None)
+    )
 
 
 def derive(
@@ -212,8 +216,14 @@ def derive(
 
 
 def require_decoded(verb: str, meta: Metadata) -> None:
+    if Lineage.DOCUMENTS in meta.lineage:
+        raise TypeError(
+            f"{verb}: the elements are documents of any length. Call pack or pad first, or give "
+            "them to host_map."
+        )
     if Lineage.UNDECODED in meta.lineage:
         raise TypeError(
             f"{verb}: the elements hold text, bytes or other objects, or arrays of several shapes. "
-            "Convert them with host_map first. Return arrays or numbers from it, of one shape."
+            "Convert them with host_map first. Return arrays or numbers from it, of one shape; for "
+            "documents of tokens, call pack or pad."
         )

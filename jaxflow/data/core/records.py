@@ -45,6 +45,8 @@ class Step(abc.ABC):
     """How many records it has at most, as far as that is known yet."""
     sees_batches = False
     """Whether users' code learns how many records are read together."""
+    gives_views = False
+    """Whether its documents are views, whose tokens are not read until they are copied."""
     is_remote = False
     """Whether each call is costly in itself, whatever it carries."""
 
@@ -63,6 +65,15 @@ class Step(abc.ABC):
     def read_into(self, starts: Array, run: int, columns: list[Array]) -> bool:
         """Fills `columns` with `run` rows from each start, if that needs no Python object."""
         return False
+
+    def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None] | None:
+        """Collates them itself, if it can: how many are good, and the error of the next."""
+        return None
+
+    @property
+    def filling(self) -> "Step | None":
+        """A step that can `fill` from these payloads and from those of any other such step."""
+        return None
 
     def read_batch(self, indices: list[int]) -> list[Any] | None:
         """The values of many records, where one call is quicker than many."""
@@ -143,6 +154,21 @@ class Choosing(_Joining):
 
     def last_step(self, payload: Any) -> Step:
         return self.inputs[payload[0]].last_step(payload[1])
+
+    @property
+    def filling(self) -> Step | None:
+        steps = [each.filling for each in self.inputs]
+        return steps[0] if all(steps) else None
+
+    def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None] | None:
+        if (step := self.filling) is None:
+            return None
+        return step.fill(records._replace(payloads=list(map(chosen, records.payloads))), columns)
+
+
+def chosen(payload: Any) -> Any:
+    """The payload of a step that is `filling`, from within those of any `Choosing`."""
+    return chosen(payload[1]) if type(payload) is tuple else payload
 
 
 def in_turns(numbers: list[int], inputs: Mapping[int, Records]) -> Records:

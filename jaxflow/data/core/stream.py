@@ -75,6 +75,10 @@ class Stream(Node, abc.ABC):
         """A uint32 that grows, and wraps, with the elements read anywhere on the way here."""
         return jnp.zeros((), jnp.uint32)
 
+    def input_states(self, state: Any) -> Sequence[Any]:
+        """The part of its state that belongs to each input that is a stream."""
+        return []
+
     def skipped(self, state: Any, count: jax.Array) -> Any:
         """The state `count` elements on if that needs no pulling, and otherwise None."""
         return None
@@ -100,7 +104,10 @@ class Chained(Stream):
         return max(self.meta.spec.nbytes, self.upstream.element_bytes())
 
     def reads(self, state: Any) -> jax.Array:
-        return self.upstream.reads(state)
+        return self.upstream.reads(*self.input_states(state))
+
+    def input_states(self, state: Any) -> Sequence[Any]:
+        return [state]
 
 
 @pytree
@@ -110,8 +117,8 @@ class Stateful(Chained):
     @abc.abstractmethod
     def start(self) -> tuple[Any, ...]: ...
 
-    def reads(self, state: Any) -> jax.Array:
-        return self.upstream.reads(state[-1])
+    def input_states(self, state: Any) -> Sequence[Any]:
+        return [state[-1]]
 
 
 def derive_stream(

@@ -40,6 +40,7 @@ class Contents(NamedTuple):
     """Each is a verb, and then its values."""
     record: dict[str, Any]
     """What the state holds besides a position, and the fingerprints of the sources."""
+    version: int = VERSION
 
 
 def encode(recipe: Recipe, meta: Metadata, position: int, record: dict[str, Any], held: int) -> str:
@@ -97,7 +98,7 @@ def decode(handle: Any, held: int = 0) -> Contents:
     shaped = all(isinstance(x, list) and x and isinstance(x[0], str) for x in stages)
     if type(position) is not int or position < 0 or not shaped:
         raise _damaged("has a valid checksum over contents that are no position")
-    return Contents(position, stages, record)
+    return Contents(position, stages, record, int(version[1]))
 
 
 def mismatch(contents: Contents, recipe: Recipe, meta: Metadata) -> str | None:

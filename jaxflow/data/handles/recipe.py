@@ -3,7 +3,7 @@ so that the operators can change without changing the stored format."""
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxflow.data.core.indexed import Operator
 from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.stream import Pipeline
 
-SOURCES = {"source", "range", "iterable", "unfold"}
+SOURCES = {"source", "documents", "range", "iterable", "unfold"}
 """The verbs that have no input."""
 
 
@@ -84,7 +84,14 @@ def source_stage(
 
 def digest_of(numbers: index_tables.Integers) -> index_tables.Column:
     """Made once, when the pipeline is built, so that handles take constant time."""
-    first_bytes = hashlib.sha256(numbers.astype(">i8").tobytes()).digest()[:8]
+    return digest_of_parts([numbers])
+
+
+def digest_of_parts(parts: Iterable[index_tables.Integers]) -> index_tables.Column:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.astype(">i8").data)
+    first_bytes = digest.digest()[:8]
     return index_tables.store(np.frombuffer(first_bytes, ">u4").astype(np.int64))
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.data.core.records import Step
+from jaxflow.data.core.records import Records, Step
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import elements
+from jaxflow.data.host.documents import as_documents
 from jaxflow.data.host.joined import gather_joined, narrow_into
 from jaxflow.data.host.objects import Batches, Objects
 
@@ -55,6 +56,55 @@ class ArrowRows(Batches):
         except Exception:  # Such as a null or another length. The dataset's own rows show where.
             return False
         return True
+
+    def as_views(self) -> Step | None:
+        """The same documents from Arrow's buffers, if every column is a list of numbers."""
+        import pyarrow as pa
+
+        names, table = sorted(self.source[0]), self.source.data.table
+        kinds = [getattr(table.schema.field(name).type, "value_type", pa.null()) for name in names]
+        tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+        is_plain = all(any(test(kind) for test in tests) for kind in kinds)
+        return _ArrowDocuments(self, names) if is_plain else None
+
+
+class _ArrowDocuments(Step):
+    lends_values = gives_views = True
+
+    def __init__(self, rows: ArrowRows, names: list[str]) -> None:
+        super().__init__(rows.name)
+        self._rows, self._structure = rows, jax.tree.structure(dict.fromkeys(names, 0))
+        self._columns = [_Lists(rows.source.data.table.column(name)) for name in names]
+
+    def evaluate(self, records: Records) -> list[Any]:
+        stored = self._rows._stored(np.array(records.payloads, np.int64))
+        try:
+            return as_documents(self._structure, [each.views(stored) for each in self._columns])
+        except ValueError:  # The dataset's own rows show where.
+            return self._rows.evaluate(records)
+
+
+class _Lists:
+    def __init__(self, column: Any) -> None:
+        self._chunks = [chunk for chunk in column.chunks if len(chunk)]
+        self._bounds = np.cumsum([0, *map(len, self._chunks)])
+        self._flat = functools.lru_cache(2**16)(self._flattened)
+
+    def views(self, rows: Array) -> list[Array]:
+        numbers = self._bounds.searchsorted(rows, "right") - 1
+        chunks, within = map(self._flat, numbers.tolist()), (rows - self._bounds[numbers]).tolist()
+        return [
+            values[ends[n] : ends[n + 1]] for (values, ends), n in zip(chunks, within, strict=True)
+        ]
+
+    def _flattened(self, number: int) -> tuple[Array, Array]:
+        chunk = self._chunks[number]
+        if chunk.null_count or (values := chunk.flatten()).null_count:
+            raise ValueError("a value is missing")
+        lengths = chunk.value_lengths().to_numpy()
+        return values.to_numpy(zero_copy_only=False), np.cumsum(
+            np.pad(lengths, (1, 0)), dtype=np.int64
+        )
 
 
 class _Column:

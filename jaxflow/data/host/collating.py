@@ -133,11 +133,17 @@ class Collator:
 
         def work(start: int, stop: int) -> int:
             outer, reading.pool = reading.pool, pool if abandon else reading.pool
+            own = [column[start:stop] for column in columns]
             try:
-                values = values_of(start, stop)
+                filled = None if keys else self._decoder.fill(records.at(slice(start, stop)), own)
+                values = [] if filled else values_of(start, stop)
             finally:
                 reading.pool = outer
-            if elements.stacked_at_once(values, self.spec, [x[start:stop] for x in columns]):
+            if filled:
+                if filled[1] is not None:
+                    errors[start + filled[0]] = filled[1]
+                return start + filled[0]
+            if elements.stacked_at_once(values, self.spec, own):
                 return stop
             for row, value in enumerate(values, start):
                 if error := self._write(value, records, columns, row):
@@ -147,19 +153,43 @@ class Collator:
                     return row
             return stop
 
-        if (sharing := self.cache.sharing.get(self.steps)) is None:
-            sharing = self.cache.sharing[self.steps] = Sharing(self.steps)
         size = len(records.payloads)
         with (
             pool.outside_jax(),
             contextlib.nullcontext() if keys is None else self.cache.lock,
         ):
             kept = {} if keys is None else self._recalled(keys)
-            if any(type(step).read_batch is not Step.read_batch for step in self.steps):
+            if self._reads_batches:
                 fresh = [n for n in range(size) if keys is None or keys[n] not in kept]
                 records = self._with_batches_read(records, fresh, pool)
-            count = sharing.run(work, size, pool) if size else 0
+            count = self._sharing.run(work, size, pool) if size else 0
         return Collated(count, errors.get(count))
+
+    def values(self, records: Records) -> list[Any]:
+        """Those of all the records, as the objects that they are."""
+        size = len(records.payloads)
+        if not size or all(step.gives_views for step in self.steps):
+            return self._decoder.evaluate(records) if size else []
+        values: list[Any] = [None] * size
+
+        def work(start: int, stop: int) -> int:
+            values[start:stop] = self._decoder.evaluate(records.at(slice(start, stop)))
+            return stop
+
+        with Pool() as pool:
+            if self._reads_batches:
+                records = self._with_batches_read(records, list(range(size)), pool)
+            self._sharing.run(work, size, pool)
+        return values
+
+    @property
+    def _sharing(self) -> Sharing:
+        known = self.cache.sharing
+        return known.get(self.steps) or known.setdefault(self.steps, Sharing(self.steps))
+
+    @property
+    def _reads_batches(self) -> bool:
+        return any(type(step).read_batch is not Step.read_batch for step in self.steps)
 
     def _recalled(self, keys: Sequence[Hashable]) -> dict[Hashable, Any]:
         """The values that are kept, less the oldest."""

@@ -120,7 +120,7 @@ def described(first: Any, lineage: Lineage = Lineage.NONE) -> tuple[Spec, Lineag
     """The spec and lineage of host data whose first item is this."""
     spec, lineage = (
         spec_of(first),
-        lineage & ~Lineage.UNDECODED | Lineage.ON_HOST | Lineage.ONE_BY_ONE,
+        lineage & ~(Lineage.UNDECODED | Lineage.DOCUMENTS) | Lineage.ON_HOST | Lineage.ONE_BY_ONE,
     )
     return (UNDECODED, lineage | Lineage.UNDECODED) if spec is None else (spec, lineage)
 

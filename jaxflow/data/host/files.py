@@ -38,9 +38,7 @@ class File:
             return cls._opened(source.absolute())
         if np.ma.is_masked(source):
             raise ValueError("from_npy: the array's mask would be lost. Pass array.filled(value).")
-        whole: Any = source
-        while isinstance(whole.base, np.ndarray):
-            whole = whole.base
+        whole = _owner(source)
         if not isinstance(whole.base, mmap.mmap) or not isinstance(whole, np.memmap):
             return cls("the array", source)
         mapping, end = whole.base, whole.offset + whole.nbytes
@@ -77,6 +75,16 @@ class File:
             return self.rows
         gone = math.ceil(lost / self.rows.strides[0]) if self.rows.flags.c_contiguous else math.inf
         return self.rows[: int(max(len(self.rows) - gone, 0))]
+
+
+def is_mapped(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and isinstance(_owner(array).base, mmap.mmap)
+
+
+def _owner(array: Any) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 def _mapped(path: Path, nbytes: int) -> memoryview:

@@ -48,7 +48,7 @@ class Restartable(Given):
         self._head_bytes, self.is_probed = 0, False
         self.has_functions = False
         """If so its items may be far larger than the elements, and are measured."""
-        self.trail, self.origin = Trail(), wide.zero()
+        self.trail = Trail()
         self._parked: _Pass | None = None
         """One that `replays` has taken to where reading will go on."""
 
@@ -209,7 +209,7 @@ class FromIterable(HostStream):
     step: Restartable = static()
 
     def start(self) -> Any:
-        return self.step.origin  # A handle finds the iterable's place in a state by this array.
+        return wide.zero()
 
     def records(self, state: Any, epoch: int) -> Draw:
         return self.step.draw_from(count_of(state))

@@ -18,6 +18,8 @@ def files(verb: str, paths: Any, folders: bool = False) -> list[Path]:
     listed = _listed(paths)
     if not listed or not all(isinstance(path, str | os.PathLike) for path in listed):
         raise TypeError(f"{verb}: got {paths!r:.80}. Pass a path, a list of paths or a glob.")
+    for text in map(os.fspath, listed):
+        _require_local(verb, text)
     found = []
     for path in (Path(path).expanduser() for path in listed):
         names = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
@@ -28,6 +30,16 @@ def files(verb: str, paths: Any, folders: bool = False) -> list[Path]:
             raise FileNotFoundError(f"{verb}: no local file is at {str(path)!r}.{hint}")
         found += matches
     return found
+
+
+def _require_local(verb: str, path: str) -> None:
+    # pathlib leaves a URL with one slash.
+    if re.match(r"[A-Za-z][A-Za-z0-9+]+:(//|/(?!/)|:)", path) and not os.path.exists(path):
+        raise FileNotFoundError(
+            f"{verb}: {path!r} is a URL, and jaxflow reads only local files. Open it with Hugging "
+            "Face datasets or fsspec, and pass the result to from_source, from_iterable or "
+            'from_table. The manual has recipes, under "Other formats and remote storage".'
+        )
 
 
 def common_folder(paths: Any) -> Path:

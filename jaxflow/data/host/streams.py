@@ -79,13 +79,13 @@ def pull_from(port: int, row: Spec, state: Any, epoch: Any, requested: Any, capa
     return host_call(port, shapes, state, epoch, requested, int32(capacity))
 
 
-def _runs_on_host(stream: Stream) -> bool:
+def runs_on_host(stream: Stream) -> bool:
     if isinstance(stream, Calling):
         return isinstance(stream, HostStream)
     passes = stream.passes_records and stream.over_records() is stream
     # The inputs of a zip stay apart, so that those which are one dataset share their reads.
     inputs = inputs_of(stream)
-    return passes and all(x.meta.spec == stream.meta.spec and _runs_on_host(x) for x in inputs)
+    return passes and all(x.meta.spec == stream.meta.spec and runs_on_host(x) for x in inputs)
 
 
 def detached_stream(stream: Stream, ports: Ports) -> Stream:
@@ -94,7 +94,7 @@ def detached_stream(stream: Stream, ports: Ports) -> Stream:
         return stream
     if isinstance(stream, Calling):
         return stream.detached(ports)
-    if _runs_on_host(stream):
+    if runs_on_host(stream):
         return _Fed.by(stream, ports)
     return map_inputs(lambda upstream: detached_stream(upstream, ports), stream)
 

@@ -50,6 +50,9 @@ class Batch(Unary):
         batch = self.upstream.assemble(members, axes + 1)
         return batch if mask is None else pad(batch, mask)
 
+    def reached(self, count: int) -> list[int]:
+        return [min(count * self.batch_size, self.upstream.size)]
+
     def segments(self) -> Segments:
         return self.segments_lost_by("batch")
 
@@ -116,22 +119,20 @@ def build(upstream: Pipeline, size: Any, drop_remainder: Any) -> Built:
         drop_remainder = flag("batch", "drop_remainder", drop_remainder)
     last = stage("batch", size=size, drop_remainder=drop_remainder)
     if isinstance(upstream, Stream):
-        return on_stream(upstream, size, drop_remainder), last
+        return _on_stream(upstream, size, drop_remainder), last
     return _on_indexed(upstream, size, drop_remainder), last
 
 
-def on_stream(
-    upstream: Stream, size: int, drop_remainder: bool | None, verb: str = "batch"
-) -> Stream:
+def _on_stream(upstream: Stream, size: int, drop_remainder: bool | None) -> Stream:
     if drop_remainder is None and not upstream.meta.endless and size > 1:
         raise ValueError(
             f"batch: this stream's length is unknown, so its last batch of {size} may be short. "
             "Pass drop_remainder=True to drop it, or drop_remainder=False to pad and mask it."
         )
-    require_buffer(verb, "size", size)
+    require_buffer("batch", "size", size)
     padded, count = drop_remainder is False, bound(upstream, lambda n: -(-n // size))
     meta, info = derive_stream(
-        verb, [upstream], size=count, **_changes(upstream.meta, size, padded)
+        "batch", [upstream], size=count, **_changes(upstream.meta, size, padded)
     )
     return StreamBatch(
         meta, info._replace(longest=-(-info.longest // size)), upstream, size, padded

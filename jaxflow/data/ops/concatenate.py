@@ -1,5 +1,6 @@
 """One dataset after another."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,13 @@ class Concatenate(Choice):
             parts.append(operator.locate(request.at(xp.minimum(within, u64(operator.size - 1)))))
             start += operator.size
         return self.planned(chosen, parts)
+
+    def reached(self, count: int) -> list[int]:
+        starts = itertools.accumulate((each.size for each in self.inputs), initial=0)
+        return [
+            min(max(count - start, 0), x.size)
+            for x, start in zip(self.inputs, starts, strict=False)
+        ]
 
     def segments(self) -> Segments:
         return segments.chain([operator.segments() for operator in self.inputs], self.size)

@@ -22,6 +22,9 @@ class Epoch(Unary):
         epoch = request.xp.broadcast_to(wide.unpack(self.number, request.xp), request.index.shape)
         return self.upstream.locate(request.at(request.index, epoch=epoch))
 
+    def reached(self, count: int) -> list[int]:
+        return [count]
+
 
 @pytree
 class StreamEpoch(Chained):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.arguments import Key, function, key_words, whole_number
+from jaxflow.data.core.budget import MAX_BLOCK, block_length
 from jaxflow.data.core.faults import error_for
 from jaxflow.data.core.indexed import Lookup, Operator, Plan, Request, Unary, rows_at
 from jaxflow.data.core.metadata import (
@@ -37,9 +39,12 @@ from jaxflow.data.host.loading import SCALAR, FromDevice, HostOperator
 from jaxflow.data.host.staging import host_call
 from jaxflow.data.host.streams import Calling, HostStream, Ports, StagedStream, detached_stream
 from jaxflow.data.host.workers import Pool
+from jaxflow.data.ops.ragged import Ragged
 from jaxflow.data.ops.shared.in_order import InOrder, as_stream
 from jaxflow.data.ops.shuffle import RecordBuffer
 from jaxflow.errors import ReadError
+
+_BLOCK_BYTES = 2**20
 
 
 @pytree
@@ -76,6 +81,9 @@ class StreamHostMap(Chained):
 
     def reads(self, state: Any) -> jax.Array:
         return jnp.zeros((), jnp.uint32)
+
+    def input_states(self, state: Any) -> Sequence[Any]:
+        return [state[1] if self.counts else state]
 
     def seeded(self, records: Records, key: Any, epoch: int, start: int) -> Records:
         if key is None:
@@ -168,9 +176,7 @@ class BlockMap(Calling, StreamHostMap):
 
     def as_record_map(self) -> RecordMap:
         upstream = self.upstream
-        inner = (
-            upstream.as_record_map() if isinstance(upstream, BlockMap) else _as_records(upstream)
-        )
+        inner = upstream.as_record_map() if isinstance(upstream, BlockMap) else as_records(upstream)
         return RecordMap(self.meta, self.source_info, inner, self.step, self.key, True)
 
 
@@ -190,30 +196,46 @@ class StreamFromDevice(Chained):
 
     def records(self, state: Any, epoch: int) -> Draw:
         staged = StagedStream(self.upstream)
+        capacity = block_length(_BLOCK_BYTES, self.meta.spec.nbytes, MAX_BLOCK)
+
+        def pull(state: Any, count: int) -> Pulled:
+            with Pool() as pool:
+                return staged.pull(state, epoch, count, capacity, pool)
 
         def draw(count: int) -> Drawn:
-            """One at a time, since the state after each is needed."""
             nonlocal state
-            with Pool() as pool:
-                block, found, state, fault = staged.pull(state, epoch, 1, 1, pool)
-            values, after = loading.unstacked(block)[: int(found)], state
-            return Drawn(
-                Records(values, [-1] * len(values)), lambda _: after, None if found else int(fault)
+            before, count = state, min(count, capacity)
+            block, found, state, fault = pull(state, count)
+            values, after = (
+                loading.unstacked(rows_at(jax.device_get(block), slice(int(found)))),
+                state,
             )
+
+            def state_after(taken: int) -> Any:
+                return after if taken == count else pull(before, taken).state
+
+            stop = None if found == count else int(fault)
+            return Drawn(Records(values, [-1] * len(values)), state_after, stop)
 
         return draw
 
 
-def _as_records(node: Any) -> Any:
-    """The input of a host_map, with whatever computes on the device marked as such."""
-    if isinstance(node, HostOperator | HostStream):
-        return node
+def as_records(node: Any, of_any_shape: bool = False) -> Any:
+    """The input of a host_map, with whatever computes on the device marked as such.
+
+    `of_any_shape` keeps numbers on the host too, since they may differ from the first in length.
+    """
+    each = functools.partial(as_records, of_any_shape=of_any_shape)
+    if isinstance(node, HostOperator | HostStream | Ragged):
+        return node.on_host if isinstance(node, Ragged) else node
     if isinstance(node, Operator):
-        return map_inputs(_as_records, node) if node.passes_records else FromDevice(node.meta, node)
-    if not (yields_records(node) or isinstance(node, InOrder)):
+        return map_inputs(each, node) if node.passes_records else FromDevice(node.meta, node)
+    if isinstance(node, BlockMap) and of_any_shape:
+        return node.as_record_map()
+    if not (yields_records(node, of_any_shape) or isinstance(node, InOrder)):
         return StreamFromDevice(node.meta, node.source_info, node)
     node = node.over_records()
-    return node if isinstance(node, HostStream) else map_inputs(_as_records, node)
+    return node if isinstance(node, HostStream) else map_inputs(each, node)
 
 
 def _unshuffled(node: Any) -> Any:
@@ -225,23 +247,31 @@ def _unshuffled(node: Any) -> Any:
     )
 
 
-def _first_value(node: Any) -> Any:
-    """Under on_error="mask", the first that is not masked, if there is one."""
+def first_values(verb: str, node: Any) -> Iterator[Any]:
+    """Its records' values, one by one. What is read from an iterable is kept to be read again."""
     stream = as_stream(node.as_record_map() if isinstance(node, BlockMap) else _unshuffled(node))
-    with probing(stream), jax.core.eval_context():
-        draw, stop, tried = stream.records(stream.start(), 0), None, 0
-        while stop is None:
+    draw, stop = stream.records(stream.start(), 0), None
+    while stop is None:
+        with probing(stream), jax.core.eval_context():
             records, _, stop, _ = draw_all(draw, 1)
-            for value in node.step.evaluate(records) if records.payloads else ():
-                if type(value) is ReadError:
-                    raise value
-                if not isinstance(node.step, MaskingFunction) or node.step.last_was_real:
-                    return value
-                tried += 1
+            values = stream.decoder.evaluate(records) if records.payloads else ()
+        for value in values:
+            if type(value) is ReadError:
+                raise value
+            yield value
     if isinstance(stop, ReadError):
         raise stop
     if stop:
-        raise recorded_error(node, stop) or error_for("host_map", stop, 0)
+        raise recorded_error(node, stop) or error_for(verb, stop, 0)
+
+
+def _first_value(node: Any) -> Any:
+    """Under on_error="mask", the first that is not masked, if there is one."""
+    tried = 0
+    for value in first_values("host_map", node):
+        if not isinstance(node.step, MaskingFunction) or node.step.last_was_real:
+            return value
+        tried += 1
     elements.require_an_element("host_map", tried)
     raise ReadError("host_map: every element fails, as the log shows. Check the function and data.")
 
@@ -275,7 +305,7 @@ def build(
     is_on_device = isinstance(upstream, BlockMap) or (
         isinstance(upstream, Stream) and not yields_records(upstream)
     )
-    source: Any = upstream if is_on_device else _as_records(upstream)
+    source: Any = upstream if is_on_device else as_records(upstream)
     decoder = (upstream.step or loading.FROM_DEVICE) if is_on_device else source.decoder
     step = HostFunction(*(arguments := (f, decoder, key is not None, threads, executor)))
     if on_error == "mask":

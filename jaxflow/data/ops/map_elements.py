@@ -4,11 +4,10 @@ from typing import Any
 
 import jax
 
-from jaxflow._tracing import AnyFunction
 from jaxflow.data.core.arguments import function
 from jaxflow.data.core.function import Function, trace
 from jaxflow.data.core.indexed import Plan, Unary
-from jaxflow.data.core.metadata import Metadata, derive, require_decoded
+from jaxflow.data.core.metadata import derive, require_decoded
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream, derive_stream
@@ -36,20 +35,11 @@ class StreamMap(Chained):
         return self.upstream.skipped(state, count)
 
 
-def _traced(verb: str, f: AnyFunction, upstream: Metadata) -> tuple[Function, dict[str, Any]]:
-    require_decoded(verb, upstream)
-    traced = trace(verb, f, Spec.of((upstream.spec.tree(),)))
-    return traced, mapped(upstream, traced)
-
-
-def on_stream(upstream: Stream, f: AnyFunction, verb: str = "map") -> Stream:
-    traced, changes = _traced(verb, f, upstream.meta)
-    return StreamMap(*derive_stream(verb, [upstream], **changes), upstream, traced)
-
-
 def build(upstream: Pipeline, f: Any) -> Built:
     f = function("map", "f", f)
+    require_decoded("map", upstream.meta)
+    traced = trace("map", f, Spec.of((upstream.meta.spec.tree(),)))
+    changes, last = mapped(upstream.meta, traced), stage("map", f)
     if isinstance(upstream, Stream):
-        return on_stream(upstream, f), stage("map", f)
-    traced, changes = _traced("map", f, upstream.meta)
-    return Map(derive("map", [upstream], **changes), upstream, traced), stage("map", f)
+        return StreamMap(*derive_stream("map", [upstream], **changes), upstream, traced), last
+    return Map(derive("map", [upstream], **changes), upstream, traced), last

@@ -48,6 +48,9 @@ class Repeat(Unary):
         epoch = pass_number(request.epoch, self.count, passes)
         return self.upstream.locate(request.at(index, epoch=epoch))
 
+    def reached(self, count: int) -> list[int]:
+        return [min(count, self.upstream.size)]
+
     def segments(self) -> Segments:
         return self.upstream.segments().repeat(self.size)
 

@@ -41,11 +41,11 @@ def _real_rows(rows: Element, count: int) -> tuple[Element, jax.Array]:
 
 def build(upstream: Pipeline) -> Built:
     require_decoded("unbatch", upstream.meta)
-    return rows_of(as_stream(upstream)), stage("unbatch", input=upstream.meta.spec)
+    return _rows_of(as_stream(upstream)), stage("unbatch", input=upstream.meta.spec)
 
 
-def rows_of(upstream: Stream, verb: str = "unbatch") -> Stream:
-    spec = upstream.meta.spec
+def _rows_of(upstream: Stream) -> Stream:
+    verb, spec = "unbatch", upstream.meta.spec
     widths = {shape[0] if shape else 0 for shape, _ in spec.leaves}
     if len(widths) > 1 or 0 in widths:
         raise ValueError(

@@ -32,6 +32,9 @@ class Zip(Operator):
     def assemble(self, plan: Plan, axes: int) -> Element:
         return tuple(x.assemble(part, axes) for x, part in zip(self.inputs, plan, strict=True))
 
+    def reached(self, count: int) -> list[int]:
+        return [count] * len(self.inputs)
+
     def segments(self) -> Segments:
         return segments.overlay([operator.segments() for operator in self.inputs], self.size)
 

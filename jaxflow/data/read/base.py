@@ -122,7 +122,7 @@ class Reader(abc.ABC):
         """What each shard holds besides its index."""
         return None
 
-    def restore_shards(self, record: dict[str, Any], positions: Sequence[int]) -> Any:
+    def restore_shards(self, contents: encoding.Contents, positions: Sequence[int]) -> Any:
         return None
 
     def raise_faults(self, verb: str, held: Any) -> None:

@@ -15,11 +15,12 @@ from jaxflow.data.core.budget import MAX_BLOCK
 from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.placing import dealt_out, placed_for
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.stream import int32
+from jaxflow.data.core.stream import Stream, int32
 from jaxflow.data.host.collating import recorded_error
 from jaxflow.data.host.streams import StagedStream, Usage, detached_stream
 from jaxflow.data.host.workers import Pool
 from jaxflow.data.ops.distribute import distributed
+from jaxflow.data.read import own_rows
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import AnyState, Block, Reader
 from jaxflow.data.read.host import HostBlock, HostReader
@@ -35,7 +36,15 @@ class StreamHostReader(HostReader, StreamReader):
     @functools.cached_property
     def _staged(self) -> StagedStream:
         stream = self.pipeline
-        return StagedStream(stream if stream.sharding is None else stream.upstream)
+        return StagedStream(
+            stream if stream.sharding is None else self._own_rows or stream.upstream
+        )
+
+    @functools.cached_property
+    def _own_rows(self) -> Stream | None:
+        """The stream with the rows of other processes left unread, if that can be done."""
+        stream = self.pipeline
+        return own_rows.only(stream.upstream, stream.sharding) if self.is_shared else None
 
     @functools.cached_property
     def compiled(self) -> Reader:
@@ -79,10 +88,8 @@ class StreamHostReader(HostReader, StreamReader):
             )
 
         if spans_all_processes(sharding):
-            found = (
-                rows_at(jax.tree.map(without_key_type, block), slice(good)),
-                np.array([good, fault > 0]),
-            )
+            rows = rows_at(jax.tree.map(without_key_type, block), slice(good))
+            found = after.held if self._own_rows else rows, np.array([good, fault > 0])
         failure = (
             functools.partial(self.error_for, "reading", fault, position + good) if fault else None
         )

@@ -1,12 +1,9 @@
 """Turns a state into a handle and back, and checks that the sources still hold the same rows."""
 
 import base64
+import collections
 from typing import Any
 
-import jax
-import numpy as np
-
-from jaxflow.data.core import wide
 from jaxflow.data.core.indexed import Source
 from jaxflow.data.core.metadata import nodes_of
 from jaxflow.data.handles import changes, encoding
@@ -14,9 +11,11 @@ from jaxflow.data.handles.encoding import Contents
 from jaxflow.data.handles.recipe import Recipe
 from jaxflow.data.host.iterable import FromIterable
 from jaxflow.data.host.loading import HostSource
-from jaxflow.data.ops.shuffle import RecordBuffer
+from jaxflow.data.ops.mix import Mix, StreamMix
+from jaxflow.data.ops.ragged import Ragged
 from jaxflow.data.ops.sources import Arrays
 from jaxflow.data.read.base import AnyState, Reader
+from jaxflow.data.read.reaching import reached
 from jaxflow.errors import HandleError
 
 _REREADS = 4
@@ -37,17 +36,47 @@ def record_of(reader: Reader, held: Any, position: int, reads_host: bool = True)
             return None
         if isinstance(source, Source):
             return source.fingerprint()
-        return source.step.trail.fingerprint(_drawn(reader, source, held)) if position else None
+        return source.step.trail.fingerprint(max(1, *drawn[id(source)])) if position else None
 
-    fingerprints = list(map(fingerprint, _sources(reader)))
-    return reader.save(held) | ({"data": fingerprints} if any(fingerprints) else {})
+    drawn = collections.defaultdict(list)
+    for node, count in reached(reader.pipeline, position, held):
+        drawn[id(node)].append(count)
+    extras = {
+        "data": list(map(fingerprint, _sources(reader))),
+        "schedules": _schedules(reader, position, held),
+    }
+    return reader.save(held) | {name: found for name, found in extras.items() if any(found)}
+
+
+def _schedules(reader: Reader, position: int, held: Any) -> list[str | None]:
+    """For each mix, a digest of the changes of weights that it has passed."""
+    mixes = (
+        x for x in reached(reader.pipeline, position, held) if isinstance(x[0], Mix | StreamMix)
+    )
+    return [mix.schedule.digest(count) for mix, count in mixes]
+
+
+def require_schedules(reader: Reader, contents: Contents, position: int, held: Any) -> None:
+    own = _schedules(reader, position, held)
+    if (own if any(own) else None) != contents.record.get("schedules"):
+        raise HandleError(
+            "The handle belongs to another pipeline: the weights of a mix differ at elements that "
+            f"came before the handle's position, {contents.position:,}, so its inputs would skip "
+            "or repeat rows. Keep the schedule as it was up to there, and change only later ones."
+        )
 
 
 def from_handle(reader: Reader, recipe: Recipe, handle: str, changed: frozenset[str]) -> AnyState:
     # With other maps or batches, the stream may have held any amount more.
     held = len(handle) if changed and isinstance(handle, str) else reader.stored_bytes()
     contents, must_replay = checked(reader, recipe, encoding.decode(handle, held), changed)
-    return _replayed(reader, contents) if must_replay else reader.restore(contents)
+    return restored(reader, contents, must_replay)
+
+
+def restored(reader: Reader, contents: Contents, must_replay: bool = False) -> AnyState:
+    state = _replayed(reader, contents) if must_replay else reader.restore(contents)
+    require_schedules(reader, contents, contents.position, state[-1])
+    return state
 
 
 def checked(
@@ -95,24 +124,8 @@ def _differs(source: Source, fingerprint: Any) -> bool:
 
 
 def _sources(reader: Reader) -> list[Any]:
-    kinds = Arrays, HostSource, FromIterable
+    kinds = Arrays, Ragged, HostSource, FromIterable
     return [node for node in nodes_of(reader.pipeline) if isinstance(node, kinds)]
-
-
-def _drawn(reader: Reader, source: FromIterable, held: Any) -> int:
-    """How many of an iterable's items a state, or the states of all shards, may depend on."""
-    places: list[int] = []
-
-    def find() -> None:
-        leaves = jax.tree.leaves(reader.pipeline.start())
-        places.extend(n - len(leaves) for n, x in enumerate(leaves) if x is source.step.origin)
-
-    jax.eval_shape(find)
-    leaves = jax.tree.leaves(held)
-    counts = [np.asarray(leaves[place]).reshape(-1, 2) for place in places]
-    # A buffer of records stores a point before its items, which early on is the very start.
-    buffers = [x.buffer_size for x in nodes_of(reader.pipeline) if isinstance(x, RecordBuffer)]
-    return max([1, *buffers, *(wide.int_of(words) for each in counts for words in each)])
 
 
 def _replayed(reader: Reader, contents: Contents) -> AnyState:

@@ -20,7 +20,10 @@ from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import int32
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles import encoding, stream_state
+from jaxflow.data.ops.mix import StreamMix
+from jaxflow.data.ops.pack.rule import Pack
 from jaxflow.data.ops.shuffle import RecordBuffer
+from jaxflow.data.read import open_rows
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import Block, Reader, fetch, shown
 
@@ -161,27 +164,45 @@ class StreamReader(Reader):
         return [node for node in nodes_of(self.pipeline) if isinstance(node, RecordBuffer)]
 
     def save(self, held: Any) -> dict[str, Any]:
+        held, listed = open_rows.taken_out(held)
         buffers = {"buffers": "positions"} if self._record_buffers else {}
-        return {"held": stream_state.encode(held), **buffers}
+        return {
+            "held": stream_state.encode(held),
+            **buffers,
+            **({"open": listed} if listed else {}),
+        }
 
     def stored_bytes(self) -> int:
         elements = sum(x.buffer_size * x.meta.spec.nbytes for x in self._record_buffers)
         return self._state_spec.nbytes + elements
 
-    def _holds_elements(self, record: dict[str, Any]) -> bool:
-        """Whether a handle has a buffer's elements where this stream keeps their positions."""
-        return bool(self._record_buffers) and "buffers" not in record
+    def _has_another_form(self, contents: encoding.Contents) -> bool:
+        """Whether a handle holds elements where this stream keeps positions, or lacks an input."""
+
+        def is_new(node: Any) -> bool:
+            if isinstance(node, StreamMix):
+                return node.schedule.has_idle_inputs
+            return isinstance(node, Pack) and node.whole_documents and node.is_planned
+
+        holds_elements = bool(self._record_buffers) and "buffers" not in contents.record
+        return holds_elements or (
+            contents.version == 1 and any(map(is_new, nodes_of(self.pipeline)))
+        )
+
+    def _decoded(self, record: dict[str, Any], like: Any) -> Any:
+        held = stream_state.decode(record.get("held"), open_rows.without(like))
+        return open_rows.put_back(self.pipeline, held, like, record.get("open"))
 
     def restore(self, contents: encoding.Contents) -> StreamState:
-        if self._holds_elements(contents.record):
+        if self._has_another_form(contents):
             return self.moved(self.start(), 0, contents.position)
-        held = stream_state.decode(contents.record.get("held"), self._state_spec.tree().held)
+        held = self._decoded(contents.record, self._state_spec.tree().held)
         state = StreamState(wide.words_of(contents.position), int32(), held)
         return replicate(state, self.pipeline.sharding)
 
-    def restore_shards(self, record: dict[str, Any], positions: Sequence[int]) -> Any:
-        if not self._holds_elements(record):
-            return stream_state.decode(record.get("held"), self._state_spec.tree(len(positions)))
+    def restore_shards(self, contents: encoding.Contents, positions: Sequence[int]) -> Any:
+        if not self._has_another_form(contents):
+            return self._decoded(contents.record, self._state_spec.tree(len(positions)))
         states = {position: self.moved(self.start(), 0, position) for position in set(positions)}
         return stacked([states[position] for position in positions])
 

@@ -65,10 +65,17 @@ class Table:
     """SQL for the `rows.Shape` of a row."""
 
     def query(self, select: Sequence[str], rest: str = "", **parameters: Any) -> Any:
+        return self.connection.execute(*self._statement(select, rest, parameters))
+
+    def as_arrow(self, select: Sequence[str]) -> Any:
+        text, parameters = self._statement(select, "", {})
+        return self.connection.sql(text, params=parameters).to_arrow_table()
+
+    def _statement(self, select: Sequence[str], rest: str, parameters: Any) -> tuple[str, Any]:
         text = f"SELECT {', '.join(select)} FROM {self.source} {rest}"
         code = re.sub(r"""'[^']*'|"[^"]*\"""", "", text)  # A column's name may hold a $.
         given = self.parameters | parameters
-        return self.connection.execute(text, {k: given[k] for k in re.findall(r"\$(\w+)", code)})
+        return text, {k: given[k] for k in re.findall(r"\$(\w+)", code)}
 
     def fetch(self, select: Sequence[str], **parameters: Any) -> list[Any]:
         """An array for each expression, over the data rows. It is masked where that is NULL."""

@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflow._elementwise import row
 from jaxflow.data.core import wide
-from jaxflow.data.core.arguments import MAX_COUNT
-from jaxflow.data.core.faults import SEARCH_BYTES, SEARCH_ELEMENTS, SEARCH_READS, Fault
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Pulled, Stateful, int32, iota, scatter
-from jaxflow.data.ops.shared.consuming import Progress, consume, input_capacity
+from jaxflow.data.ops.shared import bits
+from jaxflow.data.ops.shared.consuming import (
+    Progress,
+    Search,
+    consume,
+    input_capacity,
+    search_limit,
+)
 
 _MIN_ENTRIES = 64  # Even for one element, a search is quicker in blocks.
-
-
-_UNLIMITED = 2**31 - 1
 
 
 class _Work(NamedTuple):
@@ -26,9 +27,7 @@ class _Work(NamedTuple):
     kept: jax.Array
     position: jax.Array
     offset: jax.Array
-    misses: jax.Array
-    wasted: jax.Array
-    """The reads that those took. Without this, the limits of two searches would multiply."""
+    search: Search
 
 
 @pytree
@@ -44,11 +43,7 @@ class Compaction(Stateful):
 
     @property
     def search_limit(self) -> int | None:
-        """How many inputs in a row may give nothing, if there need be no end to them."""
-        if self.upstream.size < MAX_COUNT:
-            return None
-        limit = min(SEARCH_ELEMENTS, SEARCH_BYTES // max(self.upstream.meta.spec.nbytes, 1))
-        return min(max(limit, 2 * self.source_info.longest, 1024), _UNLIMITED)
+        return search_limit(self.upstream)
 
     @abc.abstractmethod
     def entries(
@@ -70,7 +65,7 @@ class Compaction(Stateful):
         inputs = input_capacity(self.upstream, -(-max(capacity, _MIN_ENTRIES) // width))
 
         def progress(work: _Work) -> Progress:
-            ask = int32(inputs) if limit is None else limit - work.misses
+            ask = work.search.ask(limit, inputs)
             return Progress(work, jnp.where(work.kept < requested, ask, 0))
 
         def use(
@@ -82,48 +77,27 @@ class Compaction(Stateful):
             ranks, found, past_last = _ranked(keep, requested - work.kept)
             target, kept = work.kept + ranks, work.kept + found
             used, offset = jnp.divmod(jnp.where(kept < requested, count * width, past_last), width)
-            misses = jnp.where(past_last > 0, (-past_last) // width, work.misses) + count
-            wasted = jnp.where(past_last > 0, 0, work.wasted + jnp.minimum(reads, 2**30))
-            if limit is not None:
-                exhausted = wasted >= min(
-                    max(SEARCH_READS, 4 * self.source_info.longest), 2**31 - 1
-                )
-                misses = jnp.where(exhausted, limit, misses)
+            misses = count + (-past_last) // width
             done = _Work(
                 scatter(work.block, target, keep, entries),
                 kept,
                 wide.plus(work.position, used),
                 jnp.where(count > 0, offset, work.offset),
-                misses,
-                wasted,
+                work.search.after(self.upstream, limit, past_last > 0, misses, reads),
             )
             return progress(done), used
 
-        first = progress(
-            _Work(self.blank(capacity), int32(), state[0], state[1], int32(), jnp.uint32(0))
-        )
+        first = progress(_Work(self.blank(capacity), int32(), state[0], state[1], Search.new()))
         least = -(-requested // width)
         work, inner, fault = consume(self.upstream, state[2], epoch, inputs, first, use, least)
-        if limit is not None:
-            lost = (work.kept < requested) & (work.misses >= limit)
-            fault = jnp.where(lost, int32(Fault.NOTHING_FOUND), fault)
+        fault = work.search.fault(limit, work.kept < requested, fault)
         return Pulled(work.block, work.kept, (work.position, work.offset, inner), fault)
 
 
 def _ranked(keep: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """How many kept entries precede each; how many there are, up to `limit`; and where those end.
-
-    Counting the bits of 32-bit words takes a third of the time of a cumsum over the entries.
-    """
-    bit = jnp.arange(32, dtype=jnp.uint32)[None]
-    flags = jnp.pad(keep, (0, -len(keep) % 32)).reshape(-1, 32).astype(jnp.uint32)
-    words = (flags << bit).sum(1, jnp.uint32, keepdims=True)
-    ends = jnp.cumsum(jax.lax.population_count(words), 0, jnp.int32)
-
-    def preceding(words: jax.Array, ends: jax.Array) -> jax.Array:
-        return ends - jax.lax.population_count(words >> bit).astype(jnp.int32)
-
-    found = jnp.minimum(ends[-1, 0], limit)
-    last = (ends < found).sum(dtype=jnp.int32)
-    within = (preceding(*row((words[:, None], ends[:, None]), last)) < found).sum(dtype=jnp.int32)
-    return preceding(words, ends).reshape(-1)[: len(keep)], found, 32 * last + within
+    """How many kept entries precede each; how many are kept, up to `limit`; and where they end."""
+    counts = bits.Counts.of(keep)
+    found = jnp.minimum(counts.ends[-1], limit)
+    first = 32 * (counts.ends < found).sum(dtype=jnp.int32)
+    within = (counts.before(first + iota(32)) < found).sum(dtype=jnp.int32)
+    return counts.before_each()[: len(keep)], found, first + within

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow._loop import loop
+from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.budget import block_length
+from jaxflow.data.core.faults import SEARCH_BYTES, SEARCH_ELEMENTS, SEARCH_READS, Fault
 from jaxflow.data.core.metadata import Lineage
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Stream, int32, tree_select
@@ -23,6 +25,45 @@ class Progress(NamedTuple):
     """Whatever the operator is building."""
     ask: jax.Array
     """How many elements it could use next; 0 once it has had enough."""
+
+
+def search_limit(upstream: Stream) -> int | None:
+    """How many inputs in a row may give nothing, if there need be no end to them."""
+    if upstream.size < MAX_COUNT:
+        return None
+    limit = min(SEARCH_ELEMENTS, SEARCH_BYTES // max(upstream.meta.spec.nbytes, 1))
+    return min(max(limit, 2 * upstream.source_info.longest, 1024), 2**31 - 1)
+
+
+class Search(NamedTuple):
+    """Keeps an operator from looking for ever. Without a `limit`, it does nothing."""
+
+    misses: jax.Array
+    wasted: jax.Array
+    """The reads that those took. Without this, the limits of two searches would multiply."""
+
+    @classmethod
+    def new(cls) -> "Search":
+        return cls(int32(), jnp.uint32(0))
+
+    def ask(self, limit: int | None, most: int) -> jax.Array:
+        return int32(most) if limit is None else limit - self.misses
+
+    def after(
+        self, upstream: Stream, limit: int | None, has_found: Any, misses: Any, reads: jax.Array
+    ) -> "Search":
+        """`misses` counts a block's inputs after the last that gave something."""
+        misses = jnp.where(has_found, 0, self.misses) + misses
+        wasted = jnp.where(has_found, 0, self.wasted + jnp.minimum(reads, 2**30))
+        if limit is not None:
+            most = min(max(SEARCH_READS, 4 * upstream.source_info.longest), 2**31 - 1)
+            misses = jnp.where(wasted >= most, limit, misses)
+        return Search(misses, wasted)
+
+    def fault(self, limit: int | None, is_short: jax.Array, fault: jax.Array) -> jax.Array:
+        if limit is None:
+            return fault
+        return jnp.where(is_short & (self.misses >= limit), int32(Fault.NOTHING_FOUND), fault)
 
 
 def input_capacity(upstream: Stream, wanted: int) -> int:

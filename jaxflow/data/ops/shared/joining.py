@@ -70,7 +70,11 @@ class Joined(Stream):
         return sum(each.element_bytes() for each in self.inputs)
 
     def reads(self, state: Any) -> jax.Array:
-        return functools.reduce(jnp.add, map(lambda x, own: x.reads(own), self.inputs, state))
+        states = self.input_states(state)
+        return functools.reduce(jnp.add, map(lambda x, own: x.reads(own), self.inputs, states))
+
+    def input_states(self, state: Any) -> Sequence[Any]:
+        return state
 
     passes_records = True
 

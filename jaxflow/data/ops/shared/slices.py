@@ -29,6 +29,9 @@ class Slice(Unary):
         stride = request.stride * self.spacing if (request.run or 1) > 1 else 1
         return self.upstream.locate(request.at(index, stride=stride))
 
+    def reached(self, count: int) -> list[int]:
+        return [count and self.start + (count - 1) * self.spacing + 1]
+
     def segments(self) -> Segments:
         if self.spacing > 1:
             return self.segments_lost_by("shard")

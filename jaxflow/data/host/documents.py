@@ -1,0 +1,225 @@
+"""Documents on the host: views of flat arrays, checks on users' objects, and padding."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxflow._elementwise import is_same_or_wider_kind
+from jaxflow.data.core.arrays import copy_checked, is_numeric
+from jaxflow.data.core.documents import too_long_for
+from jaxflow.data.core.masked import Masked
+from jaxflow.data.core.records import OnSources, Records, Step, unreadable
+from jaxflow.data.core.spec import Array, Element, Spec
+from jaxflow.data.host import elements
+from jaxflow.data.host.files import File
+from jaxflow.errors import ReadError
+
+CHUNK = 2**20
+"""How many offsets are looked at together, so that no second array of them is made."""
+
+
+class Spans(Step):
+    """Documents as views of flat arrays. No token is read until it is copied."""
+
+    lends_values = gives_views = True
+
+    def __init__(self, values: Element, offsets: Any) -> None:
+        super().__init__("the documents")
+        self._values, self._offsets = values, offsets
+        self._structure = jax.tree.structure(values)
+
+    @functools.cached_property
+    def _files(self) -> list[File]:
+        leaves = *jax.tree.leaves(self._values), self._offsets
+        return [File.of(x if isinstance(x, np.ndarray) else np.asarray(x)) for x in leaves]
+
+    @property
+    def token(self) -> Spec:
+        return token_of(self._values)
+
+    def bounds(self, numbers: Any) -> tuple[Array, Array]:
+        offsets = self._files[-1].rows
+        return offsets[:-1][numbers].astype(np.int64), offsets[1:][numbers].astype(np.int64)
+
+    @functools.cached_property
+    def longest(self) -> int:
+        parts = (self.bounds(slice(n, n + CHUNK)) for n in range(0, len(self._offsets) - 1, CHUNK))
+        return max((int((ends - starts).max()) for starts, ends in parts), default=0)
+
+    def evaluate(self, records: Records) -> list[Any]:
+        if cut := next((file.name for file in self._files if file.lost() > 0), None):
+            problem = f"{cut} has been cut short since it was opened. Restore it, and resume."
+            return [unreadable(f"{self.label(n)}: {problem}", n) for n in records.payloads]
+        parts = list(map(slice, *(x.tolist() for x in self.bounds(records.payloads))))
+        fields = [list(map(file.rows.__getitem__, parts)) for file in self._files[:-1]]
+        return as_documents(self._structure, fields)
+
+    def label(self, position: int) -> str:
+        return f"Document {position:,}"
+
+
+def as_documents(structure: Any, fields: list[list[Array]]) -> list[Any]:
+    if jax.tree_util.treedef_is_leaf(structure):
+        return fields[0]
+    return list(map(structure.unflatten, zip(*fields, strict=True)))
+
+
+def token_of(document: Element) -> Spec:
+    def token(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(leaf.dtype).newbyteorder("="))
+        return jax.ShapeDtypeStruct(leaf.shape[1:], dtype)
+
+    return Spec.of(jax.tree.map(token, document))
+
+
+def arrays_of(item: Any) -> Element | None:
+    """A user's document as arrays. None if it is masked, and ValueError if it is no document."""
+    if type(item) is Masked:
+        if np.ndim(item.mask):
+            real = np.asarray(item.mask, bool)
+            return jax.tree.map(lambda field: field[real], arrays_of(item.value))
+        return arrays_of(item.value) if item.mask else None
+    document = elements.as_arrays(dict(item) if isinstance(item, Mapping) else item)
+    lengths = {}
+    for path, field in jax.tree.leaves_with_path(document):
+        name = f"the field {jax.tree_util.keystr(path)}" if path else "it"
+        if not field.ndim or not is_numeric(field.dtype):
+            raise ValueError(
+                f"{name} is {field.tolist()!r:.60}, which is no array of tokens. Tokenize text in "
+                "host_map, and leave out what has no value for each token."
+            )
+        lengths[jax.tree_util.keystr(path)] = len(field)
+    if len(set(lengths.values())) != 1:
+        raise ValueError(
+            f"its fields have the lengths {lengths}. Give each a value for each token."
+        )
+    return document
+
+
+class Checked(NamedTuple):
+    """Documents, up to the first that is faulty."""
+
+    fields: list[list[Array]]
+    lengths: Array
+    error: ReadError | None
+
+
+def checked(items: list[Any], token: Spec, decoder: Step, records: Records) -> Checked:
+    if (found := _checked_at_once(items, token)) is not None:
+        return found
+    documents, error = list[Any](), None
+    for item, payload, position in zip(items, *records, strict=False):
+        try:
+            if type(item) is ReadError:
+                error = item
+                break
+            documents.append(_fields(item, token))
+        except (ValueError, TypeError, IndexError) as problem:
+            error = unreadable(f"{decoder.last_step(payload).label(position)}: {problem}", position)
+            break
+    fields = [[document[n] for document in documents] for n in range(len(token.leaves))]
+    return Checked(fields, np.array(list(map(len, fields[0])), np.int64), error)
+
+
+def _checked_at_once(items: list[Any], token: Spec) -> Checked | None:
+    """None unless all are plain arrays that fit."""
+    try:
+        fields = [items]
+        if not jax.tree_util.treedef_is_leaf(token.structure):
+            fields = list(map(list, zip(*map(token.structure.flatten_up_to, items), strict=True)))
+        fields = [
+            list(map(np.array, field)) if type(field[0]) is list else field for field in fields
+        ]
+        for field, (shape, dtype) in zip(fields, token.leaves, strict=True):
+            kinds = {(type(x), x.shape[1:], x.dtype) for x in field if x.size}
+            if not all(x[:2] == (np.ndarray, shape) and _holds(dtype, x[2]) for x in kinds):
+                return None
+        lengths, *others = (list(map(len, field)) for field in fields)
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return None
+    is_even = all(other == lengths for other in others)
+    return Checked(fields, np.array(lengths, np.int64), None) if is_even else None
+
+
+def _fields(item: Any, token: Spec) -> list[Array]:
+    fields, structure = jax.tree.flatten(document := arrays_of(item))
+    if document is None or (structure == token.structure and not len(fields[0])):
+        return elements.blank(token, 0)
+    pairs = zip(fields, token.leaves, strict=False)
+    fits = all(x.shape[1:] == shape and _holds(dtype, x.dtype) for x, (shape, dtype) in pairs)
+    if structure != token.structure or not fits:
+        raise ValueError(
+            f"its tokens are {token_of(document)}, but the first document's were {token}. Give all "
+            "the same fields and types."
+        )
+    return fields
+
+
+@functools.cache
+def _holds(dtype: Any, given: Any) -> bool:
+    return is_numeric(given) and bool(is_same_or_wider_kind(dtype, given))
+
+
+def join_into(pieces: Sequence[Array], result: Array) -> None:
+    """Raises ValueError if a value does not fit."""
+    dtypes = {piece.dtype for piece in pieces}
+    if all(np.can_cast(dtype, result.dtype) for dtype in dtypes):
+        np.concatenate(pieces, out=result)
+    else:
+        copy_checked("a document", np.concatenate(pieces), result)
+
+
+def padded_spec(token: Spec, length: int) -> Spec:
+    return Spec.of(Masked(token.tree(length), jax.ShapeDtypeStruct((length,), bool)))
+
+
+class Padding(Step):
+    """Gives each document as a `Masked` of one length. A payload is its input's."""
+
+    def __init__(self, upstream: Step, token: Spec, length: int, too_long: str) -> None:
+        super().__init__("pad")
+        self.upstream, self._token, self._length, self._too_long = upstream, token, length, too_long
+        self.spec = padded_spec(token, length)
+
+    def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None]:
+        items, length = self.upstream.evaluate(records), self._length
+        fields, lengths, error = checked(items, self._token, self.upstream, records)
+        count = len(lengths)
+        if self._too_long == "raise" and lengths.max(initial=0) > length:
+            count = int(np.argmax(lengths > length))
+            error = self._blamed(records, count, too_long_for("pad", lengths[count], length))
+        mask = np.less(np.arange(length), lengths[:count, None], out=columns[-1][:count])
+        for field, column in zip(fields, columns, strict=False):
+            column[:count] = 0
+            pieces = [piece[:length] for piece in field[:count] if len(piece)]
+            try:
+                tokens = np.empty((sum(map(len, pieces)), *column.shape[2:]), column.dtype)
+                join_into(pieces or [tokens], tokens)
+            except ValueError as problem:
+                return 0, self._blamed(records, 0, f"or one of the next {count}: {problem}")
+            column[:count][mask] = tokens
+        return count, error
+
+    def _blamed(self, records: Records, row: int, problem: str) -> ReadError:
+        step, position = self.upstream.last_step(records.payloads[row]), records.positions[row]
+        return unreadable(f"{step.label(position)} {problem}", position)
+
+    def evaluate(self, records: Records) -> list[Any]:
+        return filled_one_by_one(self, self.spec, records)
+
+    def map_sources(self, function: OnSources, payloads: list[Any]) -> list[Any]:
+        return self.upstream.map_sources(function, payloads)
+
+
+def filled_one_by_one(step: Step, spec: Spec, records: Records) -> list[Any]:
+    """`evaluate`, for a step that can `fill`."""
+
+    def value(number: int) -> Any:
+        columns = elements.blank(spec, 1)
+        _, error = step.fill(records.at([number]), columns) or (0, None)
+        return error or jax.tree.unflatten(spec.structure, [column[0] for column in columns])
+
+    return list(map(value, range(len(records.payloads))))

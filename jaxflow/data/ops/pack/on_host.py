@@ -1,0 +1,279 @@
+"""Packs documents on the host. A row is a list of pieces until it is collated."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import BLOCK_BYTES
+from jaxflow.data.core.documents import MAX_LENGTH, kept_lengths, too_long_for
+from jaxflow.data.core.faults import Fault
+from jaxflow.data.core.planning import plan_at
+from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.records import Draw, Drawn, Records, Step, draw_all, unreadable
+from jaxflow.data.core.spec import Array, Spec
+from jaxflow.data.core.stream import count_of
+from jaxflow.data.host import documents, elements
+from jaxflow.data.host.collating import Collator
+from jaxflow.data.host.streams import HostStream
+from jaxflow.data.ops.pack import rule
+from jaxflow.data.ops.pack.rule import OPEN_ROWS, OpenRows, Pack, Place
+from jaxflow.data.ops.shared.consuming import search_limit
+from jaxflow.errors import ReadError
+
+Piece = tuple[Sequence[Array], int, int, int]
+"""A document's fields, the start and the stop of the piece in them, and the document's position."""
+Row = list[Piece]
+
+_MAX_DRAWN, _MAX_EMPTY = 4096, 2**20
+
+
+class Packing(Step):
+    """A payload is a `Row`."""
+
+    def __init__(self, token: Spec, length: int, spec: Spec) -> None:
+        super().__init__("pack")
+        self.token, self._length, self._spec = token, length, spec
+        self._places = np.arange(length, dtype=np.int32)
+        self._padding = elements.blank(token, length)
+        own = jax.tree.unflatten(token.structure, range(len(token.leaves)))
+        self._order = np.argsort(
+            jax.tree.leaves(rule.labelled(own, len(token.leaves), len(token.leaves) + 1))
+        )
+
+    def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None]:
+        rows = records.payloads
+        try:
+            self.write(rows, *(columns[number] for number in self._order))
+        except ValueError as problem:
+            if len(rows) == 1:
+                return 0, self.failure(records.positions[0], problem, str(problem))
+            for row in range(len(rows)):
+                if error := self.fill(records.at([row]), [x[row : row + 1] for x in columns])[1]:
+                    return row, error
+        return len(rows), None
+
+    def write(self, rows: Sequence[Row], *columns: Array) -> None:
+        """Fills the fields, the segment ids and the positions."""
+        pieces: Row = []
+        ids: list[int] = []
+        for row in rows:
+            pieces += row
+            ids += range(1, len(row) + 1)
+            if room := self._length - sum([piece[2] - piece[1] for piece in row]):
+                pieces.append((self._padding, 0, room, 0))
+                ids.append(0)
+        *fields, segment_ids, positions = (x.reshape(-1, *x.shape[2:]) for x in columns)
+        for number, field in enumerate(fields):
+            documents.join_into([own[number][start:stop] for own, start, stop, _ in pieces], field)
+        sizes, places = [stop - start for _, start, stop, _ in pieces], self._places
+        segment_ids[:] = np.repeat(np.array(ids, np.int32), sizes)
+        zeros = np.zeros_like(places)
+        np.concatenate(
+            [(places if n else zeros)[:size] for n, size in zip(ids, sizes, strict=True)],
+            out=positions,
+        )
+
+    def evaluate(self, records: Records) -> list[Any]:
+        return documents.filled_one_by_one(self, self._spec, records)
+
+    @property
+    def filling(self) -> Step:
+        return self
+
+    def label(self, position: int) -> str:
+        return f"The packed row that ends in document {position:,} of its input"
+
+
+@pytree
+class HostPack(HostStream, Pack):
+    step: Packing = static()
+
+    def records(self, state: Any, epoch: int) -> Draw:
+        return _Packer(self, state, epoch).draw
+
+    def no_rows(self) -> OpenRows:
+        return self.listing([[]] * OPEN_ROWS, 0) if self.is_planned else super().no_rows()
+
+    def reopened(self, listed: OpenRows) -> OpenRows:
+        return listed
+
+    def reads(self, state: Any) -> Any:
+        return self.place_in(state).count[1]
+
+
+class _Batch(NamedTuple):
+    """Documents in a row."""
+
+    first: int
+    fields: list[list[Array]]
+    sizes: list[int]
+    state_before: Callable[[int], Any]
+
+
+class _Packer:
+    """One reading of a `HostPack`."""
+
+    def __init__(self, pack: HostPack, state: Any, epoch: int) -> None:
+        self._pack, self._epoch, self._collator = pack, epoch, Collator(pack.upstream)
+        count, offset, self._inner = pack.place_in(state)
+        self._count, self._offset = count_of(count), int(offset)
+        self._stop: Any = None
+        self._wanted, self._mean = 0, float(pack.length)
+        self._rows = self._whole(state[0]) if pack.whole_documents else self._end_to_end()
+
+    def draw(self, count: int) -> Drawn:
+        self._wanted = count
+        found = []
+        for each in itertools.islice(self._rows, count):
+            found.append(each)
+            self._wanted -= 1
+        marks = [mark for _, mark in found]
+        records = Records([row for row, _ in found], [mark[0].first + mark[1] for mark in marks])
+        stop = self._stop if len(found) < count else None
+        nbytes = len(found) * self._pack.meta.spec.nbytes
+        return Drawn(records, lambda count: self._state(*marks[count - 1]), stop, nbytes)
+
+    def _end_to_end(self) -> Iterator[tuple[Row, Any]]:
+        length, row, offset = self._pack.length, Row(), self._offset
+        room = length
+        for batch in self._batches():
+            for index, (size, own) in enumerate(
+                zip(batch.sizes, zip(*batch.fields, strict=True), strict=True)
+            ):
+                while size - offset >= room:
+                    row.append((own, offset, offset := offset + room, 0))
+                    yield row, (batch, index, offset)
+                    row, room = [], length
+                if size > offset:
+                    row.append((own, offset, size, 0))
+                    room -= size - offset
+                offset = 0
+        if row and not self._stop:
+            yield row, (self._end(), 0, 0)
+
+    def _whole(self, stored: OpenRows) -> Iterator[tuple[Row, Any]]:
+        length, offset = self._pack.length, self._offset * self._pack.length
+        rows = self._listed(stored) if self._pack.is_planned else self._held(stored)
+        fills = [sum(stop - start for _, start, stop, _ in row) for row in rows]
+        for batch in self._batches():
+            for index, (size, own) in enumerate(
+                zip(batch.sizes, zip(*batch.fields, strict=True), strict=True)
+            ):
+                for start in range(offset, size, length):
+                    piece = (
+                        own,
+                        start,
+                        start + (part := min(size - start, length)),
+                        batch.first + index,
+                    )
+                    number, fill, passes, completes, replaces = rule.first_fit(
+                        fills, part, length, _where
+                    )
+                    leaving = [piece] if passes else rows[number]
+                    if replaces:
+                        rows[number], fills[number] = [piece], part
+                    elif completes:
+                        leaving, rows[number], fills[number] = [*leaving, piece], [], 0
+                    elif not passes:  # A new list, since earlier states still refer to the old.
+                        rows[number], fills[number] = [*leaving, piece], fill + part
+                        continue
+                    yield leaving, (batch, index, start // length + 1, rows.copy())
+                offset = 0
+        for number in () if self._stop else rule.last_rows(np.array(fills)):
+            if leaving := rows[number]:
+                rows[number] = []
+                yield leaving, (self._end(), 0, 0, rows.copy())
+
+    def _batches(self) -> Iterator[_Batch]:
+        """Only about as many documents as are needed, since a live source may have no more yet."""
+        pack, empty = self._pack, 0
+        draw, limit = pack.upstream.records(self._inner, self._epoch), search_limit(pack.upstream)
+        while self._stop is None:
+            wanted = max(int(self._wanted * pack.length / self._mean), empty, 1)
+            drawn = draw_all(draw, min(wanted, _MAX_DRAWN), BLOCK_BYTES)
+            fields, sizes, error = self._read(drawn.records)
+            before, after = self._inner, drawn.state_after
+            yield _Batch(self._count, fields, sizes, lambda n, a=before, b=after: b(n) if n else a)  # type: ignore[misc]
+            if sizes:
+                self._count, self._inner = self._count + len(sizes), after(len(sizes))
+                self._mean = max((self._mean + sum(sizes) / len(sizes)) / 2, 1)
+            self._stop, empty = error or drawn.stop, 0 if any(sizes) else empty + len(sizes)
+            if limit is not None and empty >= min(
+                limit, max(_MAX_EMPTY, 2 * pack.source_info.longest)
+            ):
+                self._stop = Fault.NOTHING_FOUND
+
+    def _read(self, records: Records) -> tuple[list[list[Array]], list[int], ReadError | None]:
+        """The fields and kept sizes of those documents, up to the first that is faulty."""
+        pack, decoder = self._pack, self._pack.upstream.decoder
+        items = self._collator.values(records)
+        fields, lengths, error = documents.checked(items, pack.token, decoder, records)
+        sizes = kept_lengths(lengths, pack.length, pack.too_long)
+        most = pack.length if pack.too_long == "raise" else MAX_LENGTH
+        if sizes.max(initial=0) > most:
+            count = int(np.argmax(sizes > most))
+            problem = too_long_for("pack", sizes[count], pack.length)
+            if most == MAX_LENGTH:
+                problem = f"has {sizes[count]:,} tokens, and the limit is 2**31-1. Cut it in parts."
+            step, position = decoder.last_step(records.payloads[count]), records.positions[count]
+            error = unreadable(f"{step.label(position)} {problem}", position)
+            fields, sizes = [field[:count] for field in fields], sizes[:count]
+        return fields, sizes.tolist(), error
+
+    def _end(self) -> _Batch:
+        inner = self._inner
+        return _Batch(self._count, [], [], lambda _: inner)
+
+    def _state(self, batch: _Batch, index: int, offset: int, rows: list[Row] | None = None) -> Any:
+        pack, place = self._pack, Place(batch.first + index, offset, batch.state_before(index))
+        if rows is None:
+            return place
+        if pack.is_planned:
+            return pack.listing([[piece[3] for piece in row] for row in rows], self._epoch), place
+        fields = elements.blank(pack.token, OPEN_ROWS, pack.length)
+        ids, positions = np.empty((2, OPEN_ROWS, pack.length), np.int32)
+        try:
+            pack.step.write(rows, *fields, ids, positions)
+        except ValueError as problem:
+            raise unreadable(f"pack: {problem}", place.count) from None
+        stored = pack.no_rows()
+        for whole, part in zip(
+            jax.tree.leaves(stored[:2]), [*fields, (ids > 0) & (positions == 0)], strict=True
+        ):
+            whole[:, : pack.length] = part
+        return stored._replace(filled=(ids > 0).sum(1, np.int32)), place
+
+    def _held(self, stored: OpenRows) -> list[Row]:
+        rows, fields = list[Row](), [np.asarray(field) for field in jax.tree.leaves(stored.tokens)]
+        for number, (starts, filled) in enumerate(zip(*map(np.asarray, stored[1:3]), strict=True)):
+            edges, own = (
+                [*np.flatnonzero(starts).tolist(), int(filled)],
+                [x[number].copy() for x in fields],
+            )
+            rows.append([(own, start, stop, 0) for start, stop in itertools.pairwise(edges)])
+        return rows
+
+    def _listed(self, stored: OpenRows) -> list[Row]:
+        """Only the last piece of a document can be waiting in a row."""
+        starts, length = np.asarray(stored.starts), self._pack.length
+        positions = wide.unpack(stored.origins, np)[starts]
+        if not len(positions):
+            return [[] for _ in range(OPEN_ROWS)]
+        operator: Any = self._pack.upstream.upstream  # type: ignore[attr-defined]
+        plan = plan_at(operator, positions, wide.words_of(self._epoch))
+        fields, sizes, self._stop = self._read(operator.records(plan))
+        pieces = (
+            (own, size - size % length, size, position)
+            for own, size, position in zip(
+                zip(*fields, strict=True), sizes, positions.tolist(), strict=False
+            )
+        )
+        return [list(itertools.islice(pieces, count)) for count in starts.sum(1)]
+
+
+def _where(choice: bool, if_true: int, if_false: int) -> int:
+    return if_true if choice else if_false

@@ -1,0 +1,137 @@
+"""Finds where the documents of `pack` or `pad` are, and what their tokens are."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxflow.data.core import planning, wide
+from jaxflow.data.core.arrays import is_concrete
+from jaxflow.data.core.documents import common_token, too_long_for
+from jaxflow.data.core.indexed import Operator, Source, is_lookup
+from jaxflow.data.core.masked import Masked
+from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, nodes_of, yields_records
+from jaxflow.data.core.spec import Spec
+from jaxflow.data.core.stream import Pipeline
+from jaxflow.data.host import documents
+from jaxflow.data.host.arrow import ArrowRows
+from jaxflow.data.host.documents import Spans, token_of
+from jaxflow.data.ops import host_map, ragged
+from jaxflow.data.ops.shared.origins import index_arithmetic
+
+_MAX_EMPTY = 10_000
+
+
+class Located(NamedTuple):
+    pipeline: Any
+    """Over `Extent`s or padded rows for the device, or over records for the host."""
+    token: Spec
+    is_on_host: bool
+
+
+def located(verb: str, pipeline: Pipeline, length: int, too_long: str) -> Located:
+    if too_long == "raise" and isinstance(pipeline, Operator):
+        _require_fit(verb, pipeline, length)
+    meta, document = pipeline.meta, pipeline.meta.spec.tree()
+    if (extents := ragged.as_extents(pipeline)) is not None:
+        tokens = [token_of(source.values) for source in ragged.stores_of(extents)]
+        return Located(extents, common_token(verb, tokens), False)
+    is_undecoded = Lineage.UNDECODED in meta.lineage
+    is_padded = isinstance(document, Masked) and np.shape(document.mask) != ()
+    if not is_undecoded and (
+        is_padded
+        or not (Lineage.ONE_BY_ONE in meta.lineage and yields_records(pipeline, of_any_shape=True))
+    ):
+        return Located(pipeline, _padded_token(verb, meta.spec), False)
+    if not all(map(is_concrete, jax.tree.leaves(pipeline))):
+        raise TypeError(
+            f"{verb}: these documents are read on the host, but their pipeline is traced. Call "
+            f"{verb} outside jit and vmap, and pass the dataset in."
+        )
+    records = host_map.as_records(pipeline, of_any_shape=True)
+    token = _host_token(verb, records)
+    return Located(_with_views(records), token, True)
+
+
+def _padded_token(verb: str, spec: Spec) -> Spec:
+    document = spec.tree()
+    values, mask = document if isinstance(document, Masked) else (document, None)
+    shapes = {leaf.shape for leaf in jax.tree.leaves(values)}
+    if isinstance(document, Masked):
+        shapes = {*(shape[:1] for shape in shapes), getattr(mask, "shape", ())}
+    parts = jax.tree.leaves(values, is_leaf=lambda part: isinstance(part, Masked))
+    is_nested = any(isinstance(part, Masked) for part in parts)
+    if len(shapes) != 1 or len(min(shapes)) != 1 or shapes == {(0,)} or is_nested:
+        raise ValueError(
+            f"{verb}: the elements are {spec}. Each must be one row of tokens, or a dict of such "
+            "rows; where lengths differ, Masked(tokens, mask) with both of one shape."
+        )
+    return Spec.of(values, skip_axes=1)
+
+
+def _host_token(verb: str, records: Any) -> Spec:
+    """That of the sources if they all say, or else of the first document that has any tokens."""
+    if spans := _spans(records):
+        return common_token(verb, [step.token for step in spans])
+    first = records.meta.spec.tree()
+    first = first.value if isinstance(first, Masked) else first
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(first)}
+    if Lineage.UNDECODED not in records.meta.lineage and len(lengths) == 1 and min(lengths) > (0,):
+        return token_of(first)
+    for number, item in zip(range(_MAX_EMPTY), host_map.first_values(verb, records), strict=False):
+        try:
+            document = documents.arrays_of(item)
+        except (ValueError, TypeError) as problem:
+            raise ValueError(f"{verb}: document {number:,} cannot be used: {problem}") from None
+        if document is not None and len(jax.tree.leaves(document)[0]):
+            return token_of(document)
+    raise ValueError(
+        f"{verb}: the first documents are all empty, so a token has no type. Leave them out."
+    )
+
+
+def _spans(records: Any) -> list[Spans] | None:
+    """The sources, if all are flat arrays and their documents are passed on as they are."""
+    nodes = nodes_of(records)
+    steps = [node.step for node in nodes if not node.passes_records]
+    is_plain = all(isinstance(step, Spans) for step in steps)
+    return steps if is_plain and len({node.meta.spec for node in nodes}) == 1 else None
+
+
+def _with_views(node: Any) -> Any:
+    """Lists that go straight into rows are read from Arrow's buffers, and never become Python's."""
+    if isinstance(node.step, ArrowRows) and (views := node.step.as_views()):
+        return dataclasses.replace(node, step=views)
+    return map_inputs(_with_views, node) if node.passes_records else node
+
+
+def _require_fit(verb: str, operator: Operator, length: int) -> None:
+    """Where the lengths are known, a document that is too long is refused before any is read."""
+    if Lineage.DOCUMENTS not in operator.meta.lineage or not operator.size:
+        return
+    nodes = nodes_of(operator)
+    sources = [getattr(node, "on_host", node) for node in nodes if isinstance(node, Source)]
+    if not all(map(is_concrete, jax.tree.leaves(operator))) or not all(
+        x.passes_records or isinstance(x, Source) for x in nodes
+    ):
+        return
+    if (
+        not all(isinstance(x.step, Spans) for x in sources)
+        or max(x.step.longest for x in sources) <= length
+    ):
+        return
+    if operator.size > sum(source.size for source in sources):  # It repeats its inputs.
+        for upstream in inputs_of(operator):
+            _require_fit(verb, upstream, length)
+        return
+    probe = index_arithmetic(operator)
+    for start in range(0, operator.size, documents.CHUNK // 16):
+        index = np.arange(start, min(start + documents.CHUNK // 16, operator.size), dtype=np.uint64)
+        lookups = filter(is_lookup, jax.tree.leaves(planning.plan_at(probe, index), is_lookup))
+        for source, lookup in zip(sources, lookups, strict=True):
+            numbers = wide.unpack(lookup.index, np)[lookup.needed].astype(np.int64)
+            starts, ends = source.step.bounds(numbers)
+            if len(found := np.flatnonzero(ends - starts > length)):
+                problem = too_long_for(verb, (ends - starts)[found[0]], length)
+                raise ValueError(f"{verb}: document {numbers[found[0]]:,} {problem}")
