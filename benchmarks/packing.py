@@ -96,9 +96,7 @@ def against_peers(folder: str) -> None:
         "a list of arrays": jf.data.from_source(documents).shuffle(0),
     }
     print(f"{len(tokens):,} tokens; the longest document has {np.diff(offsets).max():,}\n")
-    print(
-        "| task | from | peer, ms | loop (first pass) | `fold` (first pass) |\n|---|---|--:|--:|--:|"
-    )
+    print("| task | from | peer, ms | loop (first) | `fold` (first) |\n|---|---|--:|--:|--:|")
     for task, whole in ("end to end", False), ("whole documents", True):
         peer = by_grain(documents, whole)
         ours = {
@@ -118,9 +116,8 @@ def against_peers(folder: str) -> None:
 
 
 def scaling(folder: str, steps: int = 250) -> None:
-    print(
-        "\n| from | whole | documents | µs a batch | scratch, MB | handle |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("\n| from | whole | documents | µs a batch | scratch, MB | handle |")
+    print("|---|---|--:|--:|--:|--:|")
     corpora = [corpus(count) for count in (DOCUMENTS, 10 * DOCUMENTS)]
     for name, whole in itertools.product(["memory", "file"], [False, True]):
         for tokens, offsets in corpora:

@@ -123,5 +123,21 @@ def test_nothing_excuses_another_order(other):
 
 def test_a_map_that_changes_what_a_filter_keeps_is_caught_where_the_stream_is_replayed():
     old, new = (ROWS.map(f).filter(lambda x: x > 9).shuffle(0, 3) for f in (abs, jnp.square))
-    with pytest.raises(jf.HandleError, match="has altered the order"):
+    with pytest.raises(jf.HandleError, match="a map has altered the order"):
         new.from_string_handle(handle_after(old, 7)[1], "map")
+
+
+def test_a_stream_that_must_be_read_again_never_goes_on_from_another_row():
+    def pipeline(size, f=abs):
+        return (
+            jf.data.from_arrays(np.arange(1, 49).reshape(4, 12)).map(f).unbatch().batch(size, True)
+        )
+
+    handle, new = handle_after(pipeline(3), 1)[1], pipeline(4, jnp.negative)
+    with pytest.raises(jf.HandleError, match=r"Sizes that fit include \[1, 3\]"):
+        new.from_string_handle(handle, ("batch", "map"))
+    state = new.from_string_handle(handle_after(pipeline(3), 4)[1], ("batch", "map"))
+    assert new.next(state)[0].tolist() == [-13, -14, -15, -16]
+    within_a_batch = pipeline(4).to_string_handle(pipeline(4).from_string_handle(handle, "batch"))
+    with pytest.raises(jf.HandleError, match="once changed within a batch"):
+        new.from_string_handle(within_a_batch, "map")

@@ -121,6 +121,7 @@ def test_it_saves_by_the_clock_however_rare_every_is(every, tmp_path, monkeypatc
         {"empty": np.zeros((0, 3), np.float32), "none": None},
         [np.True_, np.complex64(1j), np.full((2, 3), -0.0, jnp.bfloat16), np.float32(np.nan)],
         {"a.b": np.int8(1), "a": {"b": np.int8(2), "": np.int8(3)}, "../x/é": np.float16(4)},
+        [np.ones(3, jnp.uint4), -np.ones(3, jnp.int4)],
         {(0, 1): np.int8(1), (0, 2): np.int8(2)},
         [np.ones(2**20, x) for x in (bool, np.int8, jnp.bfloat16, jnp.float8_e4m3fn, np.complex64)],
     ],
@@ -137,6 +138,15 @@ def test_any_arrays_survive(carry, tmp_path):
     assert sorted(x.tobytes() for x in stored) == sorted(
         x.tobytes() for x in jax.tree.leaves(carry)
     )
+
+
+@pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_weakly_typed_array_is_restored_so_on_any_mesh(axes, tmp_path):
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("d",), (axes,)), jax.P("d"))
+    start = jax.device_put(jnp.full(8, 0.5), sharding)
+    for until_step in (1, 2):
+        result = run(tmp_path, until_step, lambda carry, _: (carry * 2, None), start)
+    assert (result.carry.tolist(), jax.typeof(result.carry)) == ([2] * 8, jax.typeof(start))
 
 
 @pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
@@ -213,7 +223,8 @@ def swap_in_older_arrays(folder):
 def test_a_damaged_checkpoint_is_passed_over_and_kept(damage, tmp_path, caplog):
     run(tmp_path, 20)
     damage(tmp_path / "jaxflow_20")
-    result = run(tmp_path, 30)
+    result = run(tmp_path, 30, carry=(start := jnp.uint32(0)))
+    assert not start.is_deleted()
     assert (result.first_step, int(result.carry)) == (10, digests(30)[-1])
     assert names(tmp_path) == ["jaxflow_20", "jaxflow_21", "jaxflow_30"]
     assert int(jf.control.load(tmp_path, step=20).carry) == digests(20)[-1]

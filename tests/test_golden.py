@@ -78,7 +78,7 @@ def place(handle):
     """All that a handle holds but its version and its fingerprints."""
     *rest, last = json.loads(base64.urlsafe_b64decode(handle.split(".")[1] + "=="))
     if isinstance(last, dict):
-        last.pop("data", None)
+        last = {name: value for name, value in last.items() if name not in ("data", "place")}
     return [*rest, last] if last else rest
 
 

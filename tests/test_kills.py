@@ -94,3 +94,9 @@ def test_a_full_disk_is_an_error_that_keeps_the_last_checkpoint(tmp_path):
     assert (unsaved_step, [path.name for path in tmp_path.iterdir()]) == (30, ["jaxflow_10"])
     blank = jnp.zeros(100_000, jnp.uint32)
     assert_same(jf.control.load(tmp_path, blank).carry, training_job.noise(blank, 9)[0])
+
+
+def test_a_source_can_end_its_own_workers(tmp_path):
+    with child(training_job.with_a_pool, tmp_path) as (_, pipe):
+        assert pipe.poll(30)
+        assert pipe.recv() == 30

@@ -81,3 +81,12 @@ def test_several_devices_share_each_batch(way, source):
 def test_misuse_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(jf.data.range(3))
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P(None, "d")])
+def test_a_model_on_an_explicit_mesh(spec):
+    mesh, table = jax.make_mesh((8,), ("d",)), np.arange(80.0, dtype=np.float32).reshape(10, 8)
+    weights = jax.device_put(table, jax.NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh):
+        assert_same(predict(lambda batch: weights[batch], jf.data.range(10)), table)
+        assert_same(predict(lambda batch: batch @ weights, jf.data.from_arrays(np.eye(10))), table)

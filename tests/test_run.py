@@ -309,6 +309,11 @@ def test_tied_nnx_weights_stay_tied(tmp_path):
     for until_step in (2, 6):
         options = {"until_step": until_step, "checkpoint_dir": tmp_path}
         result = run(lambda carry, x: (step(carry, x), None), start(), ds, **options)
+    stored = jf.control.load(tmp_path).carry
+    assert stored["2"] == 6
+    assert_same(
+        stored["0"]["layers"]["0"]["kernel"]["value"], result.carry[0].layers[1].kernel[...]
+    )
     for model, _, count in (result.carry, jf.control.fold(step, start(), ds)[0]):
         assert count == 6
         assert model.layers[1].kernel is model.layers[0].kernel

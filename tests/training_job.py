@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import multiprocessing
 import resource
 import time
 
@@ -120,3 +121,15 @@ def fill_the_disk(checkpoint_dir, pipe):
         )
     except jf.CheckpointError as error:
         pipe.send((str(error), error.result.step))
+
+
+def with_a_pool(checkpoint_dir, pipe):
+    """Its source forks workers for each pass, and ends them with SIGTERM."""
+
+    def rows():
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply_async(time.sleep, [1000])
+            yield from range(5)
+
+    ds, step = jf.data.from_iterable(rows).repeat(3), lambda n, x: (n + x, None)
+    pipe.send(int(jf.control.run(step, 0, ds, checkpoint_dir=checkpoint_dir, progress=False).carry))

@@ -18,7 +18,6 @@ from jaxflow.data.core.arguments import function, whole_number
 from jaxflow.data.core.masked import Masked
 from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.spec import Element
-from jaxflow.data.ops.distribute import checked_sharding
 from jaxflow.data.read.base import Reader
 
 
@@ -45,10 +44,11 @@ def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> 
     if meta.endless:
         raise ValueError("predict: the dataset is endless. Limit it with take(n) or repeat(n).")
     size = min(whole_number("predict", "batch_size", batch_size, minimum=1), max(meta.size, 1))
-    mesh = jax.sharding.get_mesh() if ds._sharding is None else ds._sharding.mesh
-    reader, chunks, parts = _prepared(f, ds, size, mesh)
-    if mesh.empty and (found := _mesh_of(chunks.step)):
-        reader, chunks, parts = _prepared(f, ds, size, found)
+    reader, chunks, parts = _prepared(f, ds, size, ds._sharding)
+    if ds._sharding is None and (sharding := _spare_axes(chunks.step)) is not None:
+        # On Explicit axes, a model that was not written for a split batch does not trace with one.
+        with contextlib.suppress(Exception):
+            reader, chunks, parts = _prepared(f, ds, size, sharding)
     log, done = MetricsLog("predict", chunks.metrics, reader.length or 0), 0
     loop = functools.partial(chunks.run, parts, False)
     with (
@@ -65,10 +65,10 @@ def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> 
     )
 
 
-def _prepared(f: AnyFunction, ds: Dataset, size: int, mesh: Any) -> tuple[Reader, Chunks, Parts]:
-    structure, sharding = ds._pipeline.meta.spec.structure, ds._sharding
-    if sharding is None and not mesh.empty:
-        sharding = checked_sharding(jax.NamedSharding(mesh, jax.P(mesh.axis_names)))
+def _prepared(
+    f: AnyFunction, ds: Dataset, size: int, sharding: Any
+) -> tuple[Reader, Chunks, Parts]:
+    structure = ds._pipeline.meta.spec.structure
     if sharding is not None:
         size += -size % sharding.mesh.size
     # As a plain list, the arrays get one mask for the padding, apart from any of their own.
@@ -89,6 +89,11 @@ def _prepared(f: AnyFunction, ds: Dataset, size: int, mesh: Any) -> tuple[Reader
     return reader, *traced_step("predict", f, step, (), reader)
 
 
-def _mesh_of(arrays: Any) -> Any:
-    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arrays))
-    return next((x.mesh for x in shardings if isinstance(x, jax.NamedSharding)), None)
+def _spare_axes(arrays: Any) -> jax.NamedSharding | None:
+    """Splits a batch over those axes of the model's mesh that its weights are not split over."""
+    placed = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arrays))
+    shardings = [each for each in placed if isinstance(each, jax.NamedSharding)]
+    mesh = shardings[0].mesh if shardings else jax.sharding.get_mesh()
+    used = jax.tree.leaves([tuple(each.spec) for each in shardings])
+    spare = tuple(name for name in mesh.axis_names if name not in used)
+    return jax.NamedSharding(mesh, jax.P(spare)) if spare and mesh.size > 1 else None

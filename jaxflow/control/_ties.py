@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxflow.data.core.pytree import pytree, static
+from jaxflow.data.core.spec import path_name
 
 
 @pytree
@@ -47,3 +48,16 @@ def untie(carry: Any) -> Any:
     others = iter(carry.others)
     nodes = [next(objects if in_graph else others) for in_graph in carry.in_graph]
     return jax.tree.unflatten(carry.structure, nodes)
+
+
+def own_paths(carry: Any) -> list[tuple[Any, ...]]:
+    """Where each leaf is in the carry that `tie` was given. A shared one is at its first place."""
+    if not isinstance(carry, Tied):
+        return [path for path, _ in jax.tree.leaves_with_path(carry)]
+    nodes = jax.tree.leaves_with_path(jax.tree.unflatten(carry.structure, carry.in_graph))
+    paths = []
+    for in_graph, part in (True, carry.state), (False, carry.others):
+        places = [path for path, is_nnx in nodes if is_nnx == in_graph]
+        for (first, *rest), _ in jax.tree.leaves_with_path(part):
+            paths.append((*places[int(path_name([first]))], *rest))
+    return paths

@@ -53,6 +53,9 @@ class Donation:
         for number, array in enumerate(parts.arrays):
             if number not in self._held:
                 array.delete()
+
+    def take_restored(self) -> None:
+        """Nobody else has the arrays of a checkpoint."""
         self._held = set()
 
     @contextlib.contextmanager

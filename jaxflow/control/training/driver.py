@@ -91,7 +91,7 @@ class Driver:
                 pace, is_overdue, was_pressed(), termination.is_requested
             )
             termination.is_requested |= any(terminated)
-            if any(pressed) or (any(terminated) and not termination.is_handled):
+            if any(pressed) or (any(terminated) and termination.ends_the_process):
                 self.is_agreed = True
                 raise KeyboardInterrupt if any(pressed) else Terminated
         if any(terminated):

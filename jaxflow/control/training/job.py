@@ -78,26 +78,24 @@ class Job:
         return self.saver
 
     def _restore(self, folder: Folder, changed: Any, number: int) -> reading.Stored:
-        def opened() -> tuple[reading.Stored, AnyState]:
-            stored = reading.Stored("run", folder, number)
+        def opened() -> AnyState:
             try:
                 state = self._ds.from_string_handle(stored.manifest.handle, changed)
             except HandleError as error:
                 message = f"run: cannot resume from {stored.path}. {error} {_START_ANEW}"
                 raise HandleError(message) from None
             stored.require_fit(self._like, _START_ANEW)
-            return stored, state
+            return state
 
         def refusal(process: int) -> Exception:
             return CheckpointError(f"run: process {process} cannot resume from {folder / number}.")
 
-        processes = self._processes
-        processes.require_all(
-            lambda: reading.Stored("run", folder, number), reading.damaged_elsewhere
-        )
-        stored, state = processes.require_all(opened, refusal)
+        processes, read = self._processes, functools.partial(reading.Stored, "run", folder, number)
+        stored = processes.require_all(read, reading.damaged_elsewhere)
+        state = processes.require_all(opened, refusal)
         self._donation.release(self.done.parts)
         parts = stored.carry(self._like, processes)
+        self._donation.take_restored()
         self.done = _Done(self._reader.position("run", state), parts, state)
         return stored
 

@@ -9,7 +9,7 @@ from jaxflow.data.core.placing import to_host
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.handles import stream_state
 
-_STORED_BYTES = 2**16
+_STORED_BYTES = 2**20
 
 
 class MetricsLog:

@@ -117,8 +117,10 @@ def run(
         job.start(schedule.last_step)
         bar = Progress(progress and processes.leads, job.first_step, schedule.last_step)
         driver = Driver(job, schedule, validate, callback, processes, termination, bar)
+        # The reading is stopped after any last save, since a source may be slow to let go.
+        stack.callback(lambda: None if termination.ends_the_process else job.close())
         try:
-            with contextlib.closing(bar), contextlib.closing(job):
+            with contextlib.closing(bar):
                 driver.drive()
         except BaseException as cause:
             error = cause

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,19 @@ _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", 
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
+
+
+_replaced: list[Any] = []
+
+
+def _restore_in_child() -> None:
+    """A pool of processes ends its workers with SIGTERM, so they must not put it off."""
+    if _replaced:
+        signal.signal(signal.SIGTERM, _replaced[0])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_in_child)
 
 
 class Terminated(BaseException):
@@ -35,15 +49,21 @@ class Termination:
         """Whether the program has a handler of its own."""
         return callable(self._previous)
 
+    @property
+    def ends_the_process(self) -> bool:
+        return self.is_requested and not self.is_handled
+
     def __enter__(self) -> Self:
         if self._is_on:
             self._native = _get_handler(signal.SIGTERM)
             signal.signal(signal.SIGTERM, self._note)
+            _replaced.append(self._previous)
         return self
 
     def __exit__(self, *_: object) -> None:
         if not self._is_on:
             return
+        _replaced.pop()
         if signal.signal(signal.SIGTERM, self._previous) == self._note and not self.is_requested:
             _set_handler(signal.SIGTERM, self._native)
         if self.is_requested:

@@ -52,11 +52,11 @@ def adapted(stored: Contents, recipe: Recipe, meta: Metadata, changed: frozenset
         hint = f" If this is on purpose, pass changed={enough}." if enough else ""
         raise HandleError(f"The handle belongs to another pipeline: {found}{hint}")
     position, must_replay = stored.position, False
+    if "map" in changed and "held" in stored.record:
+        must_replay = not _holds_the_same(stored.stages, recipe, ours)
     if "batch" in changed:
         stages = _excused(stored.stages, recipe, ours, changed - {"batch"})
-        position, must_replay = rebatching.moved(position, stages, recipe)
-    if "map" in changed and "held" in stored.record:
-        must_replay |= not _holds_the_same(stored.stages, recipe, ours)
+        position, must_replay = rebatching.moved(position, stages, recipe, must_replay)
     return Adapted(stored._replace(position=position), must_replay)
 
 

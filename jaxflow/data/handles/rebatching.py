@@ -53,16 +53,19 @@ def counted_in_batches(stored: list[list[Any]], recipe: Recipe) -> list[int]:
     return [node.number for node in affected if node.stage.verb in ("batch", "take", "skip")]
 
 
-def moved(position: int, stored: list[list[Any]], recipe: Recipe) -> tuple[int, bool]:
+def moved(
+    position: int, stored: list[list[Any]], recipe: Recipe, must_replay: bool
+) -> tuple[int, bool]:
     """The new position, and whether a stream must be read again to get there."""
     root = _tree(stored, recipe)
     affected = root.affected()
-    if affected and all(node.is_stream and node.stage.verb in _UNAFFECTED for node in affected):
+    is_kept = all(node.is_stream and node.stage.verb in _UNAFFECTED for node in affected)
+    if affected and is_kept and not must_replay:
         # The state says which row is next, so any size fits, and the position only counts steps.
         batches = [node for node in affected if node.stage.verb == "batch"]
         rows = position * math.prod(node.before["size"] for node in batches)
         return min(-(-rows // math.prod(node.now["size"] for node in batches)), root.size), False
-    return _moved(root, position), bool(affected) and root.is_stream
+    return _moved(root, position), must_replay or (bool(affected) and root.is_stream)
 
 
 def _moved(node: _Node, position: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxflow.data.core import wide
@@ -10,12 +11,18 @@ from jaxflow.data.core.indexed import Operator
 from jaxflow.data.core.metadata import Node, inputs_of
 from jaxflow.data.host.iterable import FromIterable
 from jaxflow.data.ops.distribute import Distribute
+from jaxflow.data.ops.host_map import StreamHostMap
 from jaxflow.data.ops.mix import StreamMix
 from jaxflow.data.ops.pack.rule import Pack
+from jaxflow.data.ops.random_map import StreamRandomMap
+from jaxflow.data.ops.scan import Scan
 from jaxflow.data.ops.shared.in_order import InOrder
 from jaxflow.data.ops.shared.slices import Stride
 from jaxflow.data.ops.shuffle import RecordBuffer
+from jaxflow.data.ops.take import Take
 from jaxflow.data.ops.unbatch import Unbatch
+from jaxflow.data.ops.unfold import Unfold
+from jaxflow.data.ops.zip_datasets import StreamZip
 
 
 def reached(pipeline: Node, position: int, held: Any) -> Iterator[tuple[Any, int]]:
@@ -57,6 +64,19 @@ def _streamed(stream: Any, state: Any, ahead: int) -> Iterator[tuple[Any, int]]:
         ahead *= stream.spacing
     for upstream, own in zip(inputs_of(stream), stream.input_states(state), strict=True):
         yield from _streamed(upstream, own, ahead)
+
+
+def counters(stream: Any, state: Any) -> Iterator[Any]:
+    """The counts that place a stream among its rows, which no change of maps or batches alters."""
+    states = stream.input_states(state)
+    theirs = set(map(id, jax.tree.leaves(states)))
+    if not isinstance(stream, StreamRandomMap | StreamHostMap | Take | Stride | Scan | Unfold):
+        own = (leaf for leaf in jax.tree.leaves(state) if id(leaf) not in theirs)
+        yield from (x for x in own if (x.shape, x.dtype) in [((), np.int32), ((2,), np.uint32)])
+    inputs = list(zip(inputs_of(stream), states, strict=False))
+    # The inputs of a zip keep in step, and the first of enumerate may count batches.
+    for upstream, inner in inputs[-1:] if isinstance(stream, StreamZip) else inputs:
+        yield from counters(upstream, inner)
 
 
 def _count(words: Any) -> int:

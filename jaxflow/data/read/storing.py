@@ -1,9 +1,12 @@
 """Turns a state into a handle and back, and checks that the sources still hold the same rows."""
 
-import base64
 import collections
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxflow.data.core import sampling
 from jaxflow.data.core.indexed import Source
 from jaxflow.data.core.metadata import nodes_of
 from jaxflow.data.handles import changes, encoding
@@ -14,8 +17,9 @@ from jaxflow.data.host.loading import HostSource
 from jaxflow.data.ops.mix import Mix, StreamMix
 from jaxflow.data.ops.ragged import Ragged
 from jaxflow.data.ops.sources import Arrays
+from jaxflow.data.read import open_rows
 from jaxflow.data.read.base import AnyState, Reader
-from jaxflow.data.read.reaching import reached
+from jaxflow.data.read.reaching import counters, reached
 from jaxflow.errors import HandleError
 
 _REREADS = 4
@@ -25,6 +29,7 @@ _ON_PURPOSE = 'If that is on purpose, pass changed="data".'
 def to_handle(reader: Reader, recipe: Recipe, state: AnyState, reads_host: bool = True) -> str:
     position = reader.position("to_string_handle", state)
     record = record_of(reader, state[-1], position, reads_host)
+    record |= {"place": _place(reader, state)} if "held" in record else {}
     return encoding.encode(recipe, reader.pipeline.meta, position, record, reader.stored_bytes())
 
 
@@ -128,14 +133,21 @@ def _sources(reader: Reader) -> list[Any]:
     return [node for node in nodes_of(reader.pipeline) if isinstance(node, kinds)]
 
 
-def _replayed(reader: Reader, contents: Contents) -> AnyState:
+def _place(reader: Reader, state: AnyState) -> str:
+    found = jax.device_get(list(counters(reader.pipeline, open_rows.without(state.held))))
+    return sampling.digest(np.asarray(count).tobytes() for count in found)
+
+
+def _replayed(reader: Any, contents: Contents) -> AnyState:
     state = reader.moved(reader.start(), 0, contents.position)
-    # Each state ends with the count of its last source, which shows whether the order has held.
-    ends = (base64.b64decode(x["held"])[-8:] for x in (contents.record, reader.save(state[-1])))
-    if len(set(ends)) > 1 and not reader.done(state):
+    if contents.record.get("place") in (None, _place(reader, state)):
+        return state
+    _, more, past_the_end = reader.pull(state, 1, 1)
+    if more or _place(reader, past_the_end) != contents.record["place"]:
         raise HandleError(
-            f"After {contents.position:,} elements, this pipeline is at another row of its source "
-            "than the handle, so the change has altered the order. Keep whatever decides which "
-            "rows a filter or an unbatch gives, or start from init()."
+            f"With these maps the stream must be read again, and after {contents.position:,} steps "
+            "it is at another row than the handle. Either a map has altered the order, by changing "
+            "what a filter keeps, or the batch size was once changed within a batch. Keep the old "
+            "maps, or start from init()."
         )
     return state

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
-
+from jaxflow.control._ties import own_paths
 from jaxflow.control.training.parts import Parts
 from jaxflow.data.core.spec import Spec, path_name
 
@@ -18,8 +17,7 @@ def labels_of(parts: Parts) -> list[str]:
 
 
 def paths_of(parts: Parts) -> list[Path]:
-    named = jax.tree.leaves_with_path(parts.tree())
-    return distinct([path_name([key]) for key in path] for path, _ in named)
+    return distinct([path_name([key]) for key in path] for path in own_paths(parts.tree()))
 
 
 def on_disk(paths: Iterable[Path]) -> list[Path]:

@@ -58,6 +58,11 @@ class Manifest:
         return vars(self) | {"crc32": _crc_of(vars(self))}
 
 
+def _as_stored(array: Any, dtype: Any) -> Any:
+    """Integers of a few bits are written as bytes."""
+    return array if array.dtype == jnp.dtype(dtype) else array.astype(jnp.dtype(dtype))
+
+
 def _crc_of(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
@@ -136,7 +141,7 @@ class Stored:
             return [
                 np.empty(shape, jnp.dtype(dtype))
                 if 0 in shape
-                else functools.reduce(operator.getitem, path, tree)
+                else _as_stored(functools.reduce(operator.getitem, path, tree), dtype)
                 for path, (shape, dtype, _) in zip(paths, wanted, strict=True)
             ]
         except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
@@ -218,7 +223,6 @@ def _placed(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     if is_key(like):
         return jax.random.wrap_key_data(array, dtype=like.dtype)
     if like.weak_type:
-        return (
-            jnp.full_like(np.zeros((), like.dtype).item(), 0, shape=like.shape).at[...].set(array)
-        )
+        options = {"new_dtype": like.dtype, "weak_type": True, "sharding": None}
+        return jax.lax.convert_element_type_p.bind(array, **options)
     return array

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxflow._elementwise import without_key_type
 from jaxflow.control.training.checkpoints import names
@@ -111,7 +112,7 @@ class Saver:
     def _stored(self, arrays: list[jax.Array]) -> Any:
         """Orbax refuses arrays with no entries, and those of one process among several."""
         paths = names.on_disk(path for path, x in zip(self._paths, arrays, strict=True) if x.size)
-        arrays = [array for array in arrays if array.size]
+        arrays = [_in_whole_bytes(array) for array in arrays if array.size]
         is_local = not self._processes.is_shared and (
             jax.process_count() > 1 or all(len(array.devices()) == 1 for array in arrays)
         )
@@ -146,6 +147,12 @@ class Saver:
                 f"run: could not save step {self._step:,} in {self.folder}: {error!s:.400}\n"
                 "Earlier checkpoints are intact. Check the free space and permissions."
             ) from error
+
+
+def _in_whole_bytes(array: jax.Array) -> jax.Array:
+    """Orbax lacks some of the integers that are narrower."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.integer) and jnp.iinfo(array.dtype).bits < 8
+    return array.astype(jnp.int8) if is_narrow else array
 
 
 def wait_for_saves(folder: Folder) -> None:

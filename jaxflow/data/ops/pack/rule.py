@@ -72,7 +72,7 @@ class OpenRows(NamedTuple):
 class Place(NamedTuple):
     """How far the input has been used. Its own state is from before the last document touched."""
 
-    count: Any  # type: ignore[assignment]
+    count: Any
     """The documents before that one."""
     offset: Any
     """How much of it is used: pieces of whole documents, or else entries, with any padding."""
