@@ -8,6 +8,7 @@ nav:
   - index.md
   - datasets.md
   - streams.md
+  - documents.md
   - files.md
   - host-data.md
   - training.md

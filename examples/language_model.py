@@ -1,8 +1,10 @@
-"""Trains a small character model on packed lines of text, mixing two sources by weight.
+"""Trains a small byte model on three corpora of packed text, on all devices. It can be killed.
 
-    python examples/language_model.py TEXT [OTHER_TEXT]
+    python examples/language_model.py PROSE.txt CODE.txt ANSWERS.tsv --folder job
+    python examples/language_model.py PROSE.txt CODE.txt ANSWERS.tsv --folder job --batch-size 32
 
-With one file, the sources are its short lines and its long ones.
+The second command continues the first from the very next row, at twice the batch size. Each line
+is a document. What comes before a tab is a prompt, which the model reads but is not trained on.
 """
 
 import argparse
@@ -15,77 +17,90 @@ import optax
 
 import jaxflow as jf
 
-CONTEXT, WIDTH, ROW, LONGEST = 8, 128, 128, 256
+CONTEXT, WIDTH, LENGTH = 8, 128, 128
 Params = dict[str, jax.Array]
+Rows = dict[str, jax.Array]
 
 
-def documents(path: Path) -> jf.data.Dataset:
-    """A padded row of bytes for each line, or for each part of a very long one."""
-    lines = [line + b"\n" for line in path.read_bytes().splitlines() if line.strip()]
-    parts = [line[n : n + LONGEST] for line in lines for n in range(0, len(line), LONGEST)]
-    if len(parts) < 20:
-        raise SystemExit(f"{path} has {len(parts)} lines of text. Pass a file with at least 20.")
-    tokens = np.array(parts).view(np.uint8).reshape(len(parts), -1)
-    mask = np.arange(tokens.shape[1]) < np.array([[len(part)] for part in parts])
-    return jf.data.from_arrays(jf.data.Masked(tokens, mask))
+def corpus(path: Path, folder: Path) -> jf.data.Dataset:
+    """Tokenizes a file once, and maps the result from the disk, so it may be larger than memory."""
+    tokens, loss, offsets = (folder / f"{path.name}.{name}" for name in ("tokens", "loss", "npy"))
+    if not offsets.exists():
+        lengths = [0]
+        with path.open("rb") as lines, tokens.open("wb") as text, loss.open("wb") as flags:
+            for line in filter(bytes.strip, lines):
+                prompt = line.find(b"\t") + 1
+                lengths.append(text.write(line))
+                flags.write(bytes(prompt) + b"\1" * (len(line) - prompt))
+        if len(lengths) <= 20:
+            raise SystemExit(f"{path} has {len(lengths) - 1} lines of text. Pass one with 20.")
+        np.save(partial := folder / "partial.npy", np.cumsum(lengths))
+        partial.rename(offsets)  # Last, so that a kill leaves nothing that looks finished.
+    values = {"tokens": np.memmap(tokens, np.uint8, "r"), "loss": np.memmap(loss, bool, "r")}
+    return jf.data.from_ragged(values, np.load(offsets, mmap_mode="r"))
 
 
-def losses(params: Params, row: dict[str, jax.Array]) -> jax.Array:
+def losses(params: Params, rows: Rows) -> jax.Array:
     """Predicts each byte from those before it, but never from another document's."""
-    tokens, hidden = row["tokens"].astype(jnp.int32), params["bias"]
+    tokens, hidden = rows["tokens"].astype(jnp.int32), params["bias"][None, None]
     for distance in range(1, CONTEXT + 1):
-        seen = params["embeddings"][distance - 1, jnp.roll(tokens, distance)]
-        hidden += jnp.where((row["positions"] >= distance)[:, None], seen, 0)
+        seen = params["embeddings"][distance - 1, jnp.roll(tokens, distance, axis=1)]
+        hidden += jnp.where((rows["positions"] >= distance)[..., None], seen, 0)
     logits = jax.nn.relu(hidden) @ params["readout"]
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens)
 
 
-def main(*paths: Path, steps: int = 1000) -> None:
-    splits = [documents(path).split([0.9, 0.1], key=0) for path in paths]
-    sources = [train.shuffle(number) for number, (train, _) in enumerate(splits)]
-    if len(sources) == 1:
-        typical = np.median(
-            [line.mask.sum() for line in jax.device_get(list(sources[0].take(500)))]
-        )
-        sources = [
-            sources[0].filter(lambda line: line.mask.sum() >= typical),
-            sources[0].filter(lambda line: line.mask.sum() <= typical),
-        ]
-    packed = [source.repeat().pack(ROW) for source in sources]
-    batches = jf.data.mix(packed, [0.75, 0.25]).batch(16)
+def main(paths: list[Path], folder: Path, batch_size: int = 16, rows: int = 16_000) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    splits = [corpus(path, folder).split([0.9, 0.1], key=0) for path in paths]
+    packed = [train.shuffle(n).repeat().pack(LENGTH) for n, (train, _) in enumerate(splits)]
+    # The last quarter is mostly answers. It is counted in rows, so it holds at any batch size.
+    weights = {0: [0.6, 0.3, 0.1], rows * 3 // 4: [0.2, 0.2, 0.6]}
+    batches = jf.data.mix(packed, weights).batch(batch_size).distribute()
+    optimizer = optax.scale_by_adam()
 
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, steps))
-
-    def step(carry: tuple[Params, optax.OptState], batch: dict[str, jax.Array]) -> tuple:
+    def step(carry: dict, batch: Rows) -> tuple[dict, dict]:
         def loss(params: Params) -> jax.Array:
-            each = jax.vmap(losses, (None, 0))(params, batch)
-            return jf.data.masked_mean(each, batch["segment_ids"] > 0)
+            return jf.data.masked_mean(losses(params, batch), batch["loss"])  # Padding is false.
 
-        value, gradient = jax.value_and_grad(loss)(carry[0])
-        updates, moments = optimizer.update(gradient, carry[1])
-        return (optax.apply_updates(carry[0], updates), moments), {"loss": value}
+        value, gradient = jax.value_and_grad(loss)(carry["params"])
+        updates, moments = optimizer.update(gradient, carry["moments"])
+        rate = optax.cosine_decay_schedule(0.01, rows)(carry["rows"])
+        params = jax.tree.map(lambda x, update: x - rate * update, carry["params"], updates)
+        return {"params": params, "moments": moments, "rows": carry["rows"] + batch_size}, {
+            "loss": value
+        }
 
     params = {
         "embeddings": 0.1 * jax.random.normal(jax.random.key(0), (CONTEXT, 256, WIDTH)),
         "bias": jnp.full(WIDTH, 0.1),
         "readout": jnp.zeros((WIDTH, 256)),
     }
-    params, _ = jf.control.run(
-        step, (params, optimizer.init(params)), batches, until_step=steps
-    ).carry
+    result = jf.control.run(
+        step,
+        {"params": params, "moments": optimizer.init(params), "rows": 0},
+        batches,
+        until_step=rows // batch_size,
+        checkpoint_dir=folder / "checkpoints",
+        save_every=20,
+        changed="batch",
+    )
+    trained = int(result.carry["rows"])
+    print(f"Trained on {trained:,} rows; this run began at step {result.first_step}.")
 
-    def score(totals: jax.Array, row: dict[str, jax.Array]) -> jax.Array:
-        real = row["segment_ids"] > 0
-        return totals + jnp.stack([jnp.where(real, losses(params, row), 0).sum(), real.sum()])
+    def scored(batch: Rows) -> tuple[jax.Array, jax.Array]:
+        each = jnp.where(batch["loss"], losses(result.carry["params"], batch), 0)
+        return each.sum(axis=1), batch["loss"].sum(axis=1)
 
     for path, (_, held_out) in zip(paths, splits, strict=True):
-        rows = held_out.pack(ROW, whole_documents=True)
-        (total, count), _ = jf.control.fold(score, jnp.zeros(2), rows)
-        print(f"{path.name}: {total / count / np.log(2):.2f} bits per byte on {count:.0f} held out")
+        total, count = jf.control.predict(scored, held_out.pack(LENGTH, whole_documents=True), 16)
+        print(f"{path.name}: {total.sum() / count.sum() / np.log(2):.2f} bits per byte, held out")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("text", type=Path)
-    parser.add_argument("other_text", type=Path, nargs="?")
-    main(*filter(None, vars(parser.parse_args()).values()))
+    parser.add_argument("paths", type=Path, nargs=3, help="prose, code, and prompts with answers")
+    parser.add_argument("--folder", type=Path, required=True, help="for tokens and checkpoints")
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--rows", type=int, default=16_000, help="how many to train on")
+    main(**vars(parser.parse_args()))

@@ -15,6 +15,7 @@ import numpy as np
 
 import jaxflow as jf
 from jaxflow.control.training.progress import Progress
+from jaxflow.data.host import documents
 
 ROWS, BATCH, EPOCHS = 50, 12, 40
 FEATURES = np.random.default_rng(0).normal(size=(ROWS, 3)).astype(np.float32)
@@ -103,6 +104,29 @@ def host_streams():
     }
 
 
+def packed_rows(folder):
+    """Which tokens of mapped documents this process copies, and the batches that all then have."""
+    tokens = np.memmap(f"{folder}-tokens{jax.process_index()}", np.int32, "w+", shape=400)
+    tokens[:] = range(1, 401)
+    copied, join_into = [], documents.join_into
+
+    def noted(pieces, result):
+        join_into(pieces, result)
+        copied.extend(result[result > 0].tolist())
+
+    halves = jf.data.from_ragged(tokens, range(0, 401, 5)).split([40, 40])
+    inputs = [half.repeat().pack(8, whole_documents=bool(n)) for n, half in enumerate(halves)]
+    ds = jf.data.mix(inputs, [2, 1]).take(24).map(lambda row: row["tokens"]).batch(8, True)
+    expected = ds.to_arrays()
+    with mock.patch.object(documents, "join_into", noted):
+        result = jf.control.run(lambda *x: x, (), ds.distribute(), progress=False)
+    own = expected.reshape(3, 2, -1)[:, jax.process_index()]
+    return {
+        "whole": np.array_equal(result.metrics, expected),
+        "own": copied == own[own > 0].tolist(),
+    }
+
+
 def mishaps():
     def train_with(seed, **options):
         def step(carry, batch):
@@ -174,6 +198,7 @@ def main(folder, port=None, process_id=None):
     report(**mishaps())
     report(**rows_read())
     report(**host_streams())
+    report(**packed_rows(folder))
 
     # Only one process asks to stop, and then only one is interrupted; both must stop each time.
     def stop_on_one(result):

@@ -15,6 +15,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 _CACHE = Path(__file__).parent.parent / ".jax-cache" / jax.__version__
 jax.config.update("jax_compilation_cache_dir", str(_CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+# The manual's recipes read local files, and must neither call a hub nor fill the user's cache.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(_CACHE.with_name("huggingface"))}
 # A shell starts background jobs with Ctrl-C ignored, and the tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

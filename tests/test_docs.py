@@ -5,6 +5,9 @@ import importlib
 import pkgutil
 import re
 import runpy
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import jax
@@ -86,13 +89,37 @@ def test_both_data_parallel_styles_learn_the_same_weights(capsys):
 
 
 @pytest.mark.slow
-def test_the_language_model_learns_from_packed_text(tmp_path, capsys):
-    text = "".join(f"{n} is {'odd' if n % 2 else 'even, not odd'}.\r\n" for n in range(300))
-    (tmp_path / "numbers.txt").write_text(text)
-    runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](
-        tmp_path / "numbers.txt", steps=40
-    )
-    assert float(re.search(r"(\S+) bits per byte", capsys.readouterr().out)[1]) < 2
+def test_the_language_model_is_killed_and_finishes_at_twice_the_batch_size(tmp_path, capsys):
+    lines = {
+        "prose.txt": lambda n: f"{n} is {'odd' if n % 2 else 'even, not odd'}.\r\n",
+        "code.txt": lambda n: f"print({n % 7})\n" * (n % 3),
+        "answers.tsv": lambda n: f"{n * 7919:x}\tyes\n",
+    }
+    for name, line in lines.items():
+        (tmp_path / name).write_text("".join(map(line, range(300))))
+    script, paths = ROOT / "examples/language_model.py", [tmp_path / name for name in lines]
+    command = [
+        sys.executable,
+        script,
+        *paths,
+        "--folder",
+        tmp_path,
+        "--rows",
+        "1280",
+        "--batch-size",
+        "8",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
+        while job.poll() is None and not (tmp_path / "checkpoints/jaxflow_20").exists():
+            time.sleep(0.005)
+        job.kill()
+    killed_at = jf.control.load(tmp_path / "checkpoints").step
+    runpy.run_path(str(script))["main"](paths, tmp_path, batch_size=16, rows=1280)
+    output = capsys.readouterr().out
+    assert killed_at < 160
+    assert f"Trained on 1,280 rows; this run began at step {killed_at // 2}." in output
+    prose, code, answers = map(float, re.findall(r"(\S+) bits per byte", output))
+    assert answers < 0.1 < max(prose, code) < 2  # Its random prompts would cost far more.
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ import corrected
 import jax
 import jax.numpy as jnp
 import numpy as np
+import packed_pipelines
 import pytest
 from helpers import assert_same
 
@@ -109,6 +110,20 @@ def test_a_stored_handle_of_a_stream(name):
     assert place(ds.to_string_handle(iterator.state)) == place(handle)
 
 
+PACKED = json.loads((GOLDEN / "packed_v1.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def packed():
+    return packed_pipelines.pipelines()
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_stored_handle_of_packed_or_mixed_rows(name, packed):
+    handle, elements = PACKED[name].values()
+    assert next_three(jf.data.resume(handle, [packed[name]])) == elements
+
+
 def test_a_stored_handle_of_shards_out_of_step():
     stored = json.loads((GOLDEN / "shards_v1.json").read_text())
     it = jf.data.MultiDeviceIterator(jf.data.range(20).shuffle(4), jax.devices()[:3])
@@ -170,6 +185,7 @@ def test_stored_scores_survive():
 def sampled_pipelines():
     data, rows = jf.data, np.arange(3000, dtype=np.int32).reshape(100, 30)
     words = [{"text": f"mot n°{n}", "tokens": list(range(n % 7 + 1))} for n in range(100)]
+    documents = data.from_ragged(rows.ravel()[:105], np.cumsum(np.arange(15))).shuffle(0)
     halves = data.from_arrays({"x": rows / 2, "ok": rows[:, 0] % 4 > 0})
     return {
         "arrays": halves.shuffle(0),
@@ -177,6 +193,9 @@ def sampled_pipelines():
         "objects": data.from_source(words).host_map(lambda x: len(x["text"])),
         "mixed": data.mix([data.from_npy(rows + n).repeat() for n in range(3)], [1, 3, 2]),
         "iterable": data.from_iterable(rows).batch(9, True),
+        "documents": data.mix([documents.repeat()] * 2, {0: [1, 0], 4: [1, 2]}).pack(
+            8, whole_documents=True, too_long="truncate"
+        ),
     }
 
 

@@ -75,6 +75,7 @@ def test_two_processes_train_one_is_terminated_and_one_process_finishes(tmp_path
             assert "they disagree" in report["other rows dropped"]
             assert "they disagree" in report["shards differ"]
             assert ["they disagree", "unreadable here"][number] in report["one fails"]
+        assert first() == second() == {"whole": True, "own": True}
         ids = values(cluster_job.rows().batch(12, False).repeat().take(6)).value["id"]
         assert first() == second() == {"stopped": 6, "ids": ids}
         assert first() == second() == {"interrupted": 7, "first_step": 6}

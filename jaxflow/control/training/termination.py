@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -18,16 +19,26 @@ _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 
 
 _replaced: list[Any] = []
+_forking = threading.local()
 
 
-def _restore_in_child() -> None:
-    """A pool of processes ends its workers with SIGTERM, so they must not put it off."""
-    if _replaced:
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if _replaced else [])
+
+
+def _after_fork(is_child: bool) -> None:
+    """A pool ends its workers with SIGTERM, so they must not put it off, however soon it comes."""
+    if is_child and _replaced:
         signal.signal(signal.SIGTERM, _replaced[0])
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restore_in_child)
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(False),
+        after_in_child=lambda: _after_fork(True),
+    )
 
 
 class Terminated(BaseException):

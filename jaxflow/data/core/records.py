@@ -45,8 +45,8 @@ class Step(abc.ABC):
     """How many records it has at most, as far as that is known yet."""
     sees_batches = False
     """Whether users' code learns how many records are read together."""
-    gives_views = False
-    """Whether its documents are views, whose tokens are not read until they are copied."""
+    is_free = False
+    """Whether its values exist already, if only as views of a file that is not read yet."""
     is_remote = False
     """Whether each call is costly in itself, whatever it carries."""
 

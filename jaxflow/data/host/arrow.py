@@ -69,7 +69,7 @@ class ArrowRows(Batches):
 
 
 class _ArrowDocuments(Step):
-    lends_values = gives_views = True
+    lends_values = is_free = True
 
     def __init__(self, rows: ArrowRows, names: list[str]) -> None:
         super().__init__(rows.name)

@@ -168,7 +168,7 @@ class Collator:
     def values(self, records: Records) -> list[Any]:
         """Those of all the records, as the objects that they are."""
         size = len(records.payloads)
-        if not size or all(step.gives_views for step in self.steps):
+        if not size or self.is_free:
             return self._decoder.evaluate(records) if size else []
         values: list[Any] = [None] * size
 
@@ -181,6 +181,11 @@ class Collator:
                 records = self._with_batches_read(records, list(range(size)), pool)
             self._sharing.run(work, size, pool)
         return values
+
+    @property
+    def is_free(self) -> bool:
+        """Whether getting its values neither reads nor computes."""
+        return all(step.is_free for step in self.steps)
 
     @property
     def _sharing(self) -> Sharing:

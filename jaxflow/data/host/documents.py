@@ -1,6 +1,7 @@
 """Documents on the host: views of flat arrays, checks on users' objects, and padding."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,12 +20,13 @@ from jaxflow.errors import ReadError
 
 CHUNK = 2**20
 """How many offsets are looked at together, so that no second array of them is made."""
+_KIND = operator.attrgetter("ndim", "dtype")
 
 
 class Spans(Step):
     """Documents as views of flat arrays. No token is read until it is copied."""
 
-    lends_values = gives_views = True
+    lends_values = is_free = True
 
     def __init__(self, values: Element, offsets: Any) -> None:
         super().__init__("the documents")
@@ -127,15 +129,20 @@ def checked(items: list[Any], token: Spec, decoder: Step, records: Records) -> C
 def _checked_at_once(items: list[Any], token: Spec) -> Checked | None:
     """None unless all are plain arrays that fit."""
     try:
-        fields = [items]
+        fields = [items.copy()]
         if not jax.tree_util.treedef_is_leaf(token.structure):
             fields = list(map(list, zip(*map(token.structure.flatten_up_to, items), strict=True)))
         fields = [
             list(map(np.array, field)) if type(field[0]) is list else field for field in fields
         ]
         for field, (shape, dtype) in zip(fields, token.leaves, strict=True):
-            kinds = {(type(x), x.shape[1:], x.dtype) for x in field if x.size}
-            if not all(x[:2] == (np.ndarray, shape) and _holds(dtype, x[2]) for x in kinds):
+            real = list(filter(len, field))
+            if not {np.ndarray}.issuperset(map(type, real)):
+                return None
+            kinds = set(map(_KIND, real))
+            if not all(ndim == 1 + len(shape) and _holds(dtype, given) for ndim, given in kinds):
+                return None
+            if shape and any(x.shape[1:] != shape for x in real):
                 return None
         lengths, *others = (list(map(len, field)) for field in fields)
     except (AttributeError, IndexError, TypeError, ValueError):

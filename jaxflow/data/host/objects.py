@@ -24,6 +24,7 @@ class Objects(Step):
         super().__init__(f"the {type(source).__name__}", threads)
         self.source, self.turns = source, threading.Semaphore(threads)
         self.lends_values = type(source) in (list, tuple, range)  # These never fill a buffer again.
+        self.is_free = self.lends_values
 
     def __reduce__(self) -> Any:
         return type(self), (self.source, self.threads)

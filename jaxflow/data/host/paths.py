@@ -36,9 +36,9 @@ def _require_local(verb: str, path: str) -> None:
     # pathlib leaves a URL with one slash.
     if re.match(r"[A-Za-z][A-Za-z0-9+]+:(//|/(?!/)|:)", path) and not os.path.exists(path):
         raise FileNotFoundError(
-            f"{verb}: {path!r} is a URL, and jaxflow reads only local files. Open it with Hugging "
-            "Face datasets or fsspec, and pass the result to from_source, from_iterable or "
-            'from_table. The manual has recipes, under "Other formats and remote storage".'
+            f"{verb}: {path!r} is a URL, and no local file. Open it with Hugging Face datasets or "
+            "fsspec, and pass the result to from_source, from_iterable or from_table. The manual "
+            'has recipes, under "Other formats and remote storage".'
         )
 
 

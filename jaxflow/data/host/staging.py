@@ -90,13 +90,15 @@ class Staged:
         groups: list[list[JaxprEqn]] = []
         for calls, equations in itertools.groupby(_used(jaxpr), _calls_host):
             run = list(equations)
-            groups += [[x] for x in run] if calls else [run]
+            groups += [[x] for x in run] if calls else _with_views_apart(run)
         own = set(jaxpr.invars[len(jaxpr.invars) - owned :])
         for number, group in enumerate(groups):
             later = (x for rest in groups[number + 1 :] for each in rest for x in each.invars)
             live = set(_variables([*later, *jaxpr.outvars]))
             self._pieces.append(piece := self._piece(group, own - live, live))
-            if group[0].primitive is not _host_call_p:
+            if group[0].primitive is not _host_call_p and not (
+                len(group) == 1 and _is_view(group[0])
+            ):
                 own.update(piece.outputs)
         self._copied = _to_copy(jaxpr.outvars, own) if owned else []
 
@@ -114,6 +116,9 @@ class Staged:
         first = group[0]
         if first.primitive is _host_call_p:
             return _Piece(functools.partial(_call, first.params), first.invars, first.outvars)
+        if len(group) == 1 and _is_view(first):
+            shape = first.params["new_sizes"]
+            return _Piece(lambda _, x: [x[0].reshape(shape)], first.invars, first.outvars)
         if _calls_host(first):
             return _Piece(_python_loop(first, spare), first.invars, first.outvars)
         made = dict.fromkeys(x for each in group for x in each.outvars)
@@ -124,6 +129,22 @@ class Staged:
         info = self._jaxpr.debug_info._replace(arg_names=None, result_paths=None)
         jaxpr = self._jaxpr.replace(invars=inputs, outvars=outputs, eqns=group, debug_info=info)
         return _Piece(_compiled(jaxpr, spare), inputs, outputs)
+
+
+def _is_view(equation: JaxprEqn) -> bool:
+    is_reshape = equation.primitive is jax.lax.reshape_p and equation.params["dimensions"] is None
+    return is_reshape and type(equation.invars[0]) is not Literal and _is_large(equation.invars[0])
+
+
+def _with_views_apart(group: list[JaxprEqn]) -> list[list[JaxprEqn]]:
+    """Where the host's rows are only regrouped, as by `batch`, compiled code would copy them."""
+    made = {x for each in group for x in each.outvars}
+    read = set(_variables(x for each in group for x in each.invars))
+    views = [
+        x for x in group if _is_view(x) and x.invars[0] not in made and x.outvars[0] not in read
+    ]
+    rest = [x for x in group if not any(x is view for view in views)]
+    return [*([view] for view in views), *filter(None, [rest])]
 
 
 def _used(jaxpr: Any) -> list[JaxprEqn]:

@@ -63,7 +63,7 @@ def _thinned(stream: Any, is_own: tuple[bool, ...]) -> Stream | None:
     if not runs_on_host(stream) or stream.decoder.filling is None:
         return None
     steps = (node.step for node in nodes_of(stream) if node.step is not None)
-    if not all(step.gives_views or step.filling for step in steps):
+    if not all(step.is_free or step.filling for step in steps):
         return None
     return _OwnRows(stream.meta, stream.source_info, stream, is_own)
 

@@ -35,7 +35,7 @@ def build(pipeline: Pipeline, length: Any, whole_documents: Any, too_long: Any) 
     shape = pipeline.meta.spec.leaves[0][0]
     width = MAX_LENGTH if is_ragged else shape[0]
     pieces, marks = -(-width // length), leaks.marks_of(pipeline.meta)
-    gives_views = is_on_host and all(step.gives_views for step in steps_of(upstream))
+    is_free = is_on_host and all(step.is_free for step in steps_of(upstream))
     meta, info = derive_stream(
         "pack",
         [upstream],
@@ -48,7 +48,7 @@ def build(pipeline: Pipeline, length: Any, whole_documents: Any, too_long: Any) 
         | (Lineage.ON_HOST if is_on_host else Lineage.NONE),
         loses=Lineage.UNDECODED
         | Lineage.DOCUMENTS
-        | (Lineage.ONE_BY_ONE if gives_views else Lineage.NONE),
+        | (Lineage.ONE_BY_ONE if is_free else Lineage.NONE),
         cycles=(),
     )
     info = info._replace(longest=info.longest * (1 if is_ragged else pieces))

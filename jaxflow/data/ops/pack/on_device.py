@@ -167,18 +167,16 @@ class DevicePack(Pack):
             (finished, left, rows), document, offset, pieces, count = before
             rest = jnp.maximum(row(sizes, document) - offset, 0)
             size, fresh = jnp.minimum(rest, length), finished + OPEN_ROWS
-            fit = rule.first_fit(list(rows[:, 1]), size, length, _where)
-            old = row(rows, fit.row)
-            is_alone = fit.passes | fit.replaces
+            number, _, passes, completes, replaces = rule.first_fit(list(rows[:, 1]), size, length)
+            old = row(rows, number)
+            is_alone = passes | replaces
             slot, column = jnp.where(is_alone, jnp.stack([fresh, int32()]), old)
             new = jnp.stack([slot, column + size])
-            staying = jnp.where(
-                fit.passes, old, jnp.where(fit.completes, jnp.stack([fresh, int32()]), new)
-            )
+            staying = jnp.where(passes, old, jnp.where(completes, jnp.stack([fresh, int32()]), new))
             plan = _Plan(
-                finished + (is_alone | fit.completes).astype(jnp.int32),
-                set_row(left, finished, jnp.where(fit.replaces, old, new)),
-                set_row(rows, fit.row, staying),
+                finished + (is_alone | completes).astype(jnp.int32),
+                set_row(left, finished, jnp.where(replaces, old, new)),
+                set_row(rows, number, staying),
             )
             piece = jnp.stack([document, offset, size, slot * length + column])
             moves_on = (size == rest) & (plan.finished < wanted)
@@ -219,10 +217,6 @@ def _reopened(pack: DevicePack, listed: OpenRows) -> OpenRows:
     )
     rows = jax.tree.map(lambda x: x.reshape(OPEN_ROWS, length, *x.shape[1:]), slots)
     return OpenRows(rows.tokens, rows.starts, sizes.sum(1, jnp.int32), rows.origins, listed.epoch)
-
-
-def _where(choice: jax.Array, if_true: Any, if_false: Any) -> jax.Array:
-    return jnp.where(choice, jnp.int32(if_true), jnp.int32(if_false))
 
 
 def _end_to_end(plan: _Plan, sizes: jax.Array, offset: jax.Array, wanted: jax.Array) -> Any:

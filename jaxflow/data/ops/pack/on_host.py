@@ -1,5 +1,7 @@
 """Packs documents on the host. A row is a list of pieces until it is collated."""
 
+import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,9 +26,10 @@ from jaxflow.data.ops.pack.rule import OPEN_ROWS, OpenRows, Pack, Place
 from jaxflow.data.ops.shared.consuming import search_limit
 from jaxflow.errors import ReadError
 
-Piece = tuple[Sequence[Array], int, int, int]
-"""A document's fields, the start and the stop of the piece in them, and the document's position."""
-Row = list[Piece]
+Row = list[Any]
+"""For each field, a list with an array for each piece."""
+Pieces = tuple[tuple[Any, ...], ...]
+"""An open row. Each piece is an array for each field, and then its document's position."""
 
 _MAX_DRAWN, _MAX_EMPTY = 4096, 2**20
 
@@ -37,12 +40,17 @@ class Packing(Step):
     def __init__(self, token: Spec, length: int, spec: Spec) -> None:
         super().__init__("pack")
         self.token, self._length, self._spec = token, length, spec
-        self._places = np.arange(length, dtype=np.int32)
+        places, zeros = np.arange(length, dtype=np.int32), np.zeros(length, np.int32)
+        # Those of a piece of `n` tokens, or of `-n` of padding. Copying them beats computing them.
+        self._positions = functools.lru_cache(2**14)(lambda n: places[:n] if n > 0 else zeros[:-n])
         self._padding = elements.blank(token, length)
         own = jax.tree.unflatten(token.structure, range(len(token.leaves)))
         self._order = np.argsort(
             jax.tree.leaves(rule.labelled(own, len(token.leaves), len(token.leaves) + 1))
         )
+
+    def __reduce__(self) -> Any:
+        return Packing, (self.token, self._length, self._spec)
 
     def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None]:
         rows = records.payloads
@@ -58,24 +66,25 @@ class Packing(Step):
 
     def write(self, rows: Sequence[Row], *columns: Array) -> None:
         """Fills the fields, the segment ids and the positions."""
-        pieces: Row = []
+        *fields, segment_ids, positions = (x.reshape(-1, *x.shape[2:]) for x in columns)
+        pieces: list[list[Array]] = [[] for _ in fields]
         ids: list[int] = []
         for row in rows:
-            pieces += row
-            ids += range(1, len(row) + 1)
-            if room := self._length - sum([piece[2] - piece[1] for piece in row]):
-                pieces.append((self._padding, 0, room, 0))
+            own = row[0] if row else ()
+            ids += range(1, len(own) + 1)
+            for whole, part in zip(pieces, row, strict=False):
+                whole += part
+            if room := self._length - sum(map(len, own)):
                 ids.append(0)
-        *fields, segment_ids, positions = (x.reshape(-1, *x.shape[2:]) for x in columns)
-        for number, field in enumerate(fields):
-            documents.join_into([own[number][start:stop] for own, start, stop, _ in pieces], field)
-        sizes, places = [stop - start for _, start, stop, _ in pieces], self._places
-        segment_ids[:] = np.repeat(np.array(ids, np.int32), sizes)
-        zeros = np.zeros_like(places)
-        np.concatenate(
-            [(places if n else zeros)[:size] for n, size in zip(ids, sizes, strict=True)],
-            out=positions,
-        )
+                for whole, padding in zip(pieces, self._padding, strict=True):
+                    whole.append(padding[:room])
+        for own, field in zip(pieces, fields, strict=True):
+            documents.join_into(own, field)
+        sizes = list(map(len, pieces[0]))
+        numbers, counts = np.array(ids, np.int32), np.array(sizes)
+        segment_ids[:] = np.repeat(numbers, counts)
+        keys = np.where(numbers > 0, counts, -counts).tolist()
+        np.concatenate(list(map(self._positions, keys)), out=positions)
 
     def evaluate(self, records: Records) -> list[Any]:
         return documents.filled_one_by_one(self, self._spec, records)
@@ -138,62 +147,78 @@ class _Packer:
         return Drawn(records, lambda count: self._state(*marks[count - 1]), stop, nbytes)
 
     def _end_to_end(self) -> Iterator[tuple[Row, Any]]:
-        length, row, offset = self._pack.length, Row(), self._offset
-        room = length
+        """Whole documents join a row together, and only the two at its ends are cut."""
+        length, start = self._pack.length, self._offset
+        row, room = [[] for _ in self._pack.token.leaves], length  # type: ignore[var-annotated]
         for batch in self._batches():
-            for index, (size, own) in enumerate(
-                zip(batch.sizes, zip(*batch.fields, strict=True), strict=True)
-            ):
-                while size - offset >= room:
-                    row.append((own, offset, offset := offset + room, 0))
-                    yield row, (batch, index, offset)
-                    row, room = [], length
-                if size > offset:
-                    row.append((own, offset, size, 0))
-                    room -= size - offset
-                offset = 0
-        if row and not self._stop:
+            kept = [index for index, size in enumerate(batch.sizes) if size]
+            fields = batch.fields
+            if len(kept) < len(batch.sizes):
+                fields = [[field[index] for index in kept] for field in fields]
+            edges = list(itertools.accumulate(filter(None, batch.sizes), initial=0))
+            start = min(start, batch.sizes[0]) if batch.sizes else start
+            while start < edges[-1]:
+                stop = min(start + room, edges[-1])
+                first, last = (
+                    bisect.bisect_right(edges, start) - 1,
+                    bisect.bisect_left(edges, stop) - 1,
+                )
+                for pieces, field in zip(row, fields, strict=True):
+                    own = field[first : last + 1]
+                    own[-1] = own[-1][: stop - edges[last]]
+                    own[0] = own[0][start - edges[first] :]
+                    pieces += own
+                room, start = room - (stop - start), stop
+                if not room:
+                    yield row, (batch, kept[last], stop - edges[last])
+                    row, room = [[] for _ in row], length
+            start = 0 if batch.sizes else start
+        if room < length and not self._stop:
             yield row, (self._end(), 0, 0)
 
     def _whole(self, stored: OpenRows) -> Iterator[tuple[Row, Any]]:
-        length, offset = self._pack.length, self._offset * self._pack.length
+        length, offset, first_fit = (
+            self._pack.length,
+            self._offset * self._pack.length,
+            rule.first_fit,
+        )
         rows = self._listed(stored) if self._pack.is_planned else self._held(stored)
-        fills = [sum(stop - start for _, start, stop, _ in row) for row in rows]
+        fills = [sum(len(piece[0]) for piece in row) for row in rows]
         for batch in self._batches():
-            for index, (size, own) in enumerate(
-                zip(batch.sizes, zip(*batch.fields, strict=True), strict=True)
+            positions = itertools.count(batch.first)
+            for size, document in zip(
+                batch.sizes, zip(*batch.fields, positions, strict=False), strict=False
             ):
                 for start in range(offset, size, length):
-                    piece = (
-                        own,
-                        start,
-                        start + (part := min(size - start, length)),
-                        batch.first + index,
-                    )
-                    number, fill, passes, completes, replaces = rule.first_fit(
-                        fills, part, length, _where
-                    )
-                    leaving = [piece] if passes else rows[number]
+                    piece, part = document, size
+                    if size > length:
+                        part = min(size - start, length)
+                        piece = (*[x[start : start + part] for x in document[:-1]], document[-1])
+                    number, fill, passes, completes, replaces = first_fit(fills, part, length)
+                    leaving = (piece,) if passes else rows[number]
                     if replaces:
-                        rows[number], fills[number] = [piece], part
+                        rows[number], fills[number] = (piece,), part
                     elif completes:
-                        leaving, rows[number], fills[number] = [*leaving, piece], [], 0
-                    elif not passes:  # A new list, since earlier states still refer to the old.
-                        rows[number], fills[number] = [*leaving, piece], fill + part
+                        leaving, rows[number], fills[number] = (*leaving, piece), (), 0
+                    elif not passes:
+                        rows[number], fills[number] = (*leaving, piece), fill + part
                         continue
-                    yield leaving, (batch, index, start // length + 1, rows.copy())
+                    mark = batch, document[-1] - batch.first, start // length + 1, rows.copy()
+                    yield _by_field(leaving), mark
                 offset = 0
         for number in () if self._stop else rule.last_rows(np.array(fills)):
             if leaving := rows[number]:
-                rows[number] = []
-                yield leaving, (self._end(), 0, 0, rows.copy())
+                rows[number] = ()
+                yield _by_field(leaving), (self._end(), 0, 0, rows.copy())
 
     def _batches(self) -> Iterator[_Batch]:
         """Only about as many documents as are needed, since a live source may have no more yet."""
-        pack, empty = self._pack, 0
+        pack, first, empty = self._pack, self._count, 0
         draw, limit = pack.upstream.records(self._inner, self._epoch), search_limit(pack.upstream)
         while self._stop is None:
             wanted = max(int(self._wanted * pack.length / self._mean), empty, 1)
+            if pack.is_planned and self._collator.is_free:
+                wanted = max(wanted, 2 * (self._count - first))
             drawn = draw_all(draw, min(wanted, _MAX_DRAWN), BLOCK_BYTES)
             fields, sizes, error = self._read(drawn.records)
             before, after = self._inner, drawn.state_after
@@ -222,22 +247,27 @@ class _Packer:
             step, position = decoder.last_step(records.payloads[count]), records.positions[count]
             error = unreadable(f"{step.label(position)} {problem}", position)
             fields, sizes = [field[:count] for field in fields], sizes[:count]
+        for index in np.flatnonzero(sizes < lengths[: len(sizes)]).tolist():
+            for field in fields:
+                field[index] = field[index][: sizes[index]]
         return fields, sizes.tolist(), error
 
     def _end(self) -> _Batch:
         inner = self._inner
         return _Batch(self._count, [], [], lambda _: inner)
 
-    def _state(self, batch: _Batch, index: int, offset: int, rows: list[Row] | None = None) -> Any:
+    def _state(
+        self, batch: _Batch, index: int, offset: int, rows: list[Pieces] | None = None
+    ) -> Any:
         pack, place = self._pack, Place(batch.first + index, offset, batch.state_before(index))
         if rows is None:
             return place
         if pack.is_planned:
-            return pack.listing([[piece[3] for piece in row] for row in rows], self._epoch), place
+            return pack.listing([[piece[-1] for piece in row] for row in rows], self._epoch), place
         fields = elements.blank(pack.token, OPEN_ROWS, pack.length)
         ids, positions = np.empty((2, OPEN_ROWS, pack.length), np.int32)
         try:
-            pack.step.write(rows, *fields, ids, positions)
+            pack.step.write(list(map(_by_field, rows)), *fields, ids, positions)
         except ValueError as problem:
             raise unreadable(f"pack: {problem}", place.count) from None
         stored = pack.no_rows()
@@ -247,33 +277,30 @@ class _Packer:
             whole[:, : pack.length] = part
         return stored._replace(filled=(ids > 0).sum(1, np.int32)), place
 
-    def _held(self, stored: OpenRows) -> list[Row]:
-        rows, fields = list[Row](), [np.asarray(field) for field in jax.tree.leaves(stored.tokens)]
+    def _held(self, stored: OpenRows) -> list[Pieces]:
+        rows, fields = list[Pieces](), [np.array(field) for field in jax.tree.leaves(stored.tokens)]
         for number, (starts, filled) in enumerate(zip(*map(np.asarray, stored[1:3]), strict=True)):
-            edges, own = (
-                [*np.flatnonzero(starts).tolist(), int(filled)],
-                [x[number].copy() for x in fields],
-            )
-            rows.append([(own, start, stop, 0) for start, stop in itertools.pairwise(edges)])
+            edges = itertools.pairwise([*np.flatnonzero(starts).tolist(), int(filled)])
+            rows.append(tuple((*(x[number, a:b] for x in fields), 0) for a, b in edges))
         return rows
 
-    def _listed(self, stored: OpenRows) -> list[Row]:
+    def _listed(self, stored: OpenRows) -> list[Pieces]:
         """Only the last piece of a document can be waiting in a row."""
         starts, length = np.asarray(stored.starts), self._pack.length
         positions = wide.unpack(stored.origins, np)[starts]
         if not len(positions):
-            return [[] for _ in range(OPEN_ROWS)]
+            return [()] * OPEN_ROWS
         operator: Any = self._pack.upstream.upstream  # type: ignore[attr-defined]
         plan = plan_at(operator, positions, wide.words_of(self._epoch))
         fields, sizes, self._stop = self._read(operator.records(plan))
         pieces = (
-            (own, size - size % length, size, position)
+            (*(x[size - size % length :] for x in own), position)
             for own, size, position in zip(
                 zip(*fields, strict=True), sizes, positions.tolist(), strict=False
             )
         )
-        return [list(itertools.islice(pieces, count)) for count in starts.sum(1)]
+        return [tuple(itertools.islice(pieces, count)) for count in starts.sum(1)]
 
 
-def _where(choice: bool, if_true: int, if_false: int) -> int:
-    return if_true if choice else if_false
+def _by_field(pieces: Pieces) -> Row:
+    return list(zip(*pieces, strict=True))[:-1]

@@ -7,10 +7,11 @@ which. The device and the host both follow this, in JAX and in Python.
 
 import abc
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.data.core import wide
@@ -22,28 +23,26 @@ OPEN_ROWS = 8
 LABELS = "segment_ids", "positions"
 
 
-class Fit(NamedTuple):
-    """Where a piece goes. At most one of the three flags is true, and each sends one row out."""
+def first_fit(fills: Sequence[Any], size: Any, length: int) -> tuple[Any, ...]:
+    """Where a piece goes: the first open row with room. It takes Python's integers, or JAX's.
 
-    row: Any
-    fill: Any
-    """The tokens that this open row has before it."""
-    passes: Any
-    """The piece is a row by itself, and leaves the open rows as they are."""
-    completes: Any
-    """It fills the row, which leaves with it."""
-    replaces: Any
-    """No row has room. So the fullest leaves, and the piece begins another in its place."""
-
-
-def first_fit(fills: Sequence[Any], size: Any, length: int, where: Callable[..., Any]) -> Fit:
-    row, fill, room = 0, fills[0], length - size
+    Returns:
+        That row and its fill, and then three flags. At most one is true, and it sends a row out.
+        The piece *passes* if it is a row by itself, and leaves the open rows as they are. It
+        *completes* the row if it fills it. If no row has room, it *replaces* the fullest.
+    """
+    row: Any = 0
+    fill, room = fills[0], length - size
     for number in range(1, OPEN_ROWS):
+        if (has_no_room := fill > room) is False:  # Python need look no further.
+            break
         other = fills[number]
-        is_better = (fill > room) & ((other <= room) | (other > fill))
-        row, fill = where(is_better, number, row), where(is_better, other, fill)
+        if (is_better := has_no_room & ((other <= room) | (other > fill))) is True:
+            row, fill = number, other
+        elif is_better is not False:
+            row, fill = jnp.where(is_better, int32(number), row), jnp.where(is_better, other, fill)
     is_part = room > 0
-    return Fit(row, fill, room == 0, is_part & (fill == room), is_part & (fill > room))
+    return row, fill, room == 0, is_part & (fill == room), is_part & (fill > room)
 
 
 def last_rows(fills: Any) -> Any:
