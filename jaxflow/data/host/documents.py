@@ -170,10 +170,13 @@ def _holds(dtype: Any, given: Any) -> bool:
     return is_numeric(given) and bool(is_same_or_wider_kind(dtype, given))
 
 
+def _can_cast(pieces: Sequence[Array], dtype: Any) -> bool:
+    return all(np.can_cast(given, dtype) for given in {piece.dtype for piece in pieces})
+
+
 def join_into(pieces: Sequence[Array], result: Array) -> None:
     """Raises ValueError if a value does not fit."""
-    dtypes = {piece.dtype for piece in pieces}
-    if all(np.can_cast(dtype, result.dtype) for dtype in dtypes):
+    if _can_cast(pieces, result.dtype):
         np.concatenate(pieces, out=result)
     else:
         copy_checked("a document", np.concatenate(pieces), result)
@@ -189,7 +192,7 @@ class Padding(Step):
     def __init__(self, upstream: Step, token: Spec, length: int, too_long: str) -> None:
         super().__init__("pad")
         self.upstream, self._token, self._length, self._too_long = upstream, token, length, too_long
-        self.spec = padded_spec(token, length)
+        self.spec, self._places = padded_spec(token, length), np.arange(length, dtype=np.int32)
 
     def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None]:
         items, length = self.upstream.evaluate(records), self._length
@@ -198,16 +201,20 @@ class Padding(Step):
         if self._too_long == "raise" and lengths.max(initial=0) > length:
             count = int(np.argmax(lengths > length))
             error = self._blamed(records, count, too_long_for("pad", lengths[count], length))
-        mask = np.less(np.arange(length), lengths[:count, None], out=columns[-1][:count])
+        kept = np.minimum(lengths[:count], length).astype(np.int32)
+        np.less(self._places, kept[:, None], out=columns[-1][:count])
         for field, column in zip(fields, columns, strict=False):
             column[:count] = 0
-            pieces = [piece[:length] for piece in field[:count] if len(piece)]
-            try:
-                tokens = np.empty((sum(map(len, pieces)), *column.shape[2:]), column.dtype)
-                join_into(pieces or [tokens], tokens)
-            except ValueError as problem:
-                return 0, self._blamed(records, 0, f"or one of the next {count}: {problem}")
-            column[:count][mask] = tokens
+            is_safe = _can_cast(field, column.dtype)
+            for row, size, document in zip(range(count), kept.tolist(), field, strict=False):
+                if is_safe:
+                    column[row, :size] = document[:size]
+                    continue
+                try:
+                    copy_checked("", document[:size], column[row, :size])
+                except ValueError as problem:
+                    count, error = row, self._blamed(records, row, str(problem).strip())
+                    break
         return count, error
 
     def _blamed(self, records: Records, row: int, problem: str) -> ReadError:
