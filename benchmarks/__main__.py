@@ -18,6 +18,7 @@ SUITES = {
     "scaling": (None, "numpy"),
     "streams": (".venv-tensorflow", "grain"),
     "packing": (None, "grain"),
+    "series": (None, "polars"),
     "host": (".venv-tensorflow", "grain"),
     "cumprod": (".venv-tensorflow", "tensorflow"),
     "graphs": (".venv-tensorflow", "tensorflow"),

@@ -33,6 +33,9 @@ def check_values(ds, model):
         assert len(ds) == len(expected)
     if not model.is_stream:
         assert_same([ds[n] for n in range(len(expected))], expected)
+    if not model.is_stream and "batched" not in model.tags:
+        origins = [x.origin[0] for x in itertools.islice(model.generate(0), len(expected))]
+        assert ds.take(len(expected)).index()["series"].tolist() == origins
     if expected:
         spec = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), expected[0])
         assert ds.element_spec == spec

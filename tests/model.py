@@ -47,11 +47,16 @@ class Item(NamedTuple):
     first: bool = False  # starts a segment
     lent: bool = False
     resumes: bool = False  # that segment is of the same series as the one before
+    origin: tuple[int, int] = (0, 0)  # the series, and the row of it
 
 
 def marked(items, resumes=False):
     """The items as a segment of their own."""
     return (x if n else x._replace(first=True, resumes=resumes) for n, x in enumerate(items))
+
+
+def unmarked(item):
+    return Item(item.value, origin=item.origin)
 
 
 def in_pieces(series, of_segment):
@@ -87,9 +92,10 @@ def stack(items):
     return jax.tree.map(lambda *xs: np.stack(xs), *(item.value for item in items))
 
 
-def padded(items, size):
+def padded(items, size, on_the_left=False):
     blank = Item(jax.tree.map(np.zeros_like, items[0].value))
-    mask = np.arange(size) < len(items)
+    mask, blanks = np.arange(size) < len(items), [blank] * (size - len(items))
+    mask, items = (mask[::-1], blanks + items) if on_the_left else (mask, items + blanks)
 
     def has_mask(tree):
         leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Masked))
@@ -100,23 +106,24 @@ def padded(items, size):
             return tree
         return tuple(map(cover, tree)) if has_mask(tree) else Masked(tree, mask)
 
-    return cover(stack(items + [blank] * (size - len(items))))
+    return cover(stack(items))
 
 
 class Model:
-    def __init__(self, generate, endless=False, tags=frozenset(), shards=()):
+    def __init__(self, generate, endless=False, tags=frozenset(), shards=(), series_count=1):
         self.generate, self.endless, self.tags = generate, endless, frozenset(tags)
-        self.shards = shards
+        self.shards, self.series_count = shards, series_count
 
     def then(self, generate, add=(), remove=(), endless=None):
         endless = self.endless if endless is None else endless
-        return Model(generate, endless, self.tags - set(remove) | set(add), self.shards)
+        tags = self.tags - set(remove) | set(add)
+        return Model(generate, endless, tags, self.shards, self.series_count)
 
     def regrouped(self, generate, add=()):
         """For verbs after which segments make no sense."""
         items = list(itertools.islice(self.generate(0), 1000))
         lost = any(x.first for x in items[1:]) or any(x.lent for x in items)
-        return self.then(lambda e: map(Item, generate(e)), [*add, *["lost"] * lost])
+        return self.then(lambda e: map(unmarked, generate(e)), [*add, *["lost"] * lost])
 
     @property
     def is_stream(self):
@@ -158,6 +165,15 @@ class Model:
         return self.streamed(
             lambda values, _: streams.pack(values, length, whole_documents), self._by_number()
         )
+
+    def pad(self, length, too_long):
+        def resized(document):
+            tokens = document.value[document.mask][:length]
+            return Masked(
+                np.pad(tokens, (0, length - len(tokens))), np.arange(length) < len(tokens)
+            )
+
+        return self.map(resized)
 
     def __iter__(self):
         return (item.value for item in self.generate(0))
@@ -229,7 +245,7 @@ class Model:
             return self
         may_refuse_if("mixed" in self.tags)
         result = self.regrouped(
-            lambda e: (x.value for x in itertools.islice(self.generate(e), index, None, count)),
+            lambda e: itertools.islice(self.generate(e), index, None, count),
             self._cut(),
         )
         result.shards += ((count, index),)
@@ -257,9 +273,7 @@ class Model:
         if indices == sorted(set(indices)):
             result = self.then(ascending, cut)
         else:
-            result = self.regrouped(
-                lambda e: (x.value for x in chosen(e)[1]), [*cut, "reordered", "doubles"]
-            )
+            result = self.regrouped(lambda e: chosen(e)[1], [*cut, "reordered", "doubles"])
         result.endless = False
         return result
 
@@ -271,7 +285,7 @@ class Model:
 
         def generate(e):
             items = list(self.generate(e))
-            return (items[n].value for n in order.permutation(key, order.SHUFFLE, e, len(items)))
+            return (items[n] for n in order.permutation(key, order.SHUFFLE, e, len(items)))
 
         return self.regrouped(generate, ["shuffled", "reordered", "varies", "reshuffles"])
 
@@ -303,19 +317,19 @@ class Model:
             items = iter(self.generate(e))
             while group := list(itertools.islice(items, size)):
                 if drop_remainder is False:
-                    yield padded(group, size)
+                    yield Item(padded(group, size))
                 elif len(group) == size:
-                    yield stack(group)
+                    yield Item(stack(group))
 
-        return self.regrouped(generate)
+        return self.regrouped(generate, ["batched"])
 
     def _windows(self, of_segment, overlap, passes_over):
         refuse_if("lost" in self.tags)
         tags = ["may overlap"] * overlap + self._cut() * passes_over
         for segment in segments(itertools.islice(self.generate(0), 200)):
             numbered = [x._replace(value=np.int32(n)) for n, x in enumerate(segment, 1)]
-            values = (getattr(x.value, "value", x.value) for x in of_segment(numbered))
-            rows = [n for part in jax.tree.leaves(list(values)) for n in part.tolist() if n]
+            parts = jax.tree.leaves([x.value for x in of_segment(numbered)])
+            rows = [n for part in parts if part.dtype != bool for n in part.tolist() if n]
             if len(set(rows)) < len(rows):
                 tags += ["overlaps", *["overlaps once"] * ("repeated" not in self.tags)]
         if self.is_stream:  # One segment, of which the tests read only the start.
@@ -338,46 +352,107 @@ class Model:
             for start in builtins.range(0, len(segment), shift):
                 window = segment[start::stride][:size]
                 if not drop_remainder:
-                    yield Item(padded(window, size), lent=window[0].lent)
+                    yield Item(padded(window, size), lent=window[0].lent, origin=window[-1].origin)
                 elif len(window) == size:
-                    yield Item(stack(window), lent=window[0].lent)
+                    yield Item(stack(window), lent=window[0].lent, origin=window[-1].origin)
 
         return self._windows(
             of_segment, (size - 1) * stride >= shift, size < shift or math.gcd(shift, stride) > 1
         )
 
-    def forecast_windows(self, context, horizon, shift=1):
+    def forecast_windows(self, context, horizon, shift=1, min_context=None):
         def of_segment(segment):
-            cuts = builtins.range(context, len(segment) - horizon + 1)
+            cuts = builtins.range(min_context or context, len(segment) - horizon + 1)
             for cut in [cut for cut in cuts if not segment[cut].lent][::shift]:
-                past, future = segment[cut - context : cut], segment[cut : cut + horizon]
-                yield Item((stack(past), stack(future)))
+                past, future = segment[:cut][-context:], segment[cut : cut + horizon]
+                stacked = padded(past, context, on_the_left=True) if min_context else stack(past)
+                yield Item((stacked, stack(future)), origin=past[-1].origin)
 
-        refuse_if("reordered" in self.tags)
+        refuse_if("reordered" in self.tags or (min_context and self.is_stream))
         return self._windows(of_segment, context + horizon > shift, context + horizon < shift)
 
-    def split(self, fractions, key=None, context=0):
+    def _require_series(self):
+        refuse_if(self.is_stream)
+        may_refuse_if("batched" in self.tags)
+
+    def _in_time(self, items):
+        """For each series, its segments from first to last."""
+        found = sorted(segments(items), key=lambda segment: segment[-1].origin)
+        return [list(own) for _, own in itertools.groupby(found, lambda x: x[-1].origin[0])]
+
+    @property
+    def series(self):
+        self._require_series()
+        own = [x.origin[0] for x in self.generate(0) if not x.lent]
+        return {"length": np.bincount(own, minlength=self.series_count)}
+
+    def with_series(self, rows):
+        self._require_series()
+        return self.then(
+            lambda e: (x._replace(value=(x.value, rows[x.origin[0]])) for x in self.generate(e))
+        )
+
+    def last_windows(self, context):
+        self._require_series()
+        refuse_if(self.endless or {"reordered", "lost"} & self.tags)
+
+        def generate(e):
+            for *_, segment in self._in_time(self.generate(e)):
+                window = padded(segment[-context:], context, on_the_left=True)
+                yield Item(window, first=True, origin=segment[-1].origin)
+
+        return self.then(generate, remove=["lends"])
+
+    def sample(self, key, weights=None, per_series=False):
+        refuse_if(self.is_stream or self.endless or not len(self))
+        refuse_if("shuffled" in self.tags and any(isinstance(x, tuple) for x in self.tags))
+        origins = [x.origin[0] for x in self.generate(0)]
+        groups = [[n] for n in builtins.range(len(origins))]
+        if per_series:
+            self._require_series()
+            groups = [[n for n, x in enumerate(origins) if x == s] for s in sorted(set(origins))]
+            weights = weights and [weights[s] for s in sorted(set(origins))]
+        table = weights and order.alias_table(weights)
+
+        def generate(e):
+            for n in itertools.count():
+                epoch, number = 0 if "shuffled" in self.tags else e * order.GOLDEN + n, n
+                for count, index in reversed(self.shards):
+                    number = number * count + index
+                position = order.sample(key, e, number, groups, table)
+                yield unmarked(next(itertools.islice(self.generate(epoch), position, None)))
+
+        added = ["shuffled", "reordered", "repeated", "varies", "lost"]
+        removed = ["reshuffles", "cut", "maybe cut", "overlaps once", "mixed"]
+        return self.then(generate, added, removed, endless=True)
+
+    def split(self, fractions=(1, 1), key=None, context=0, last=None):
         refuse_if({"shuffled", "repeated", "overlaps", "stream"} & self.tags)
         may_refuse_if({"may overlap", "doubles"} & self.tags)
         refuse_if(context and (key is not None or "lost" in self.tags))
         refuse_if(key is not None and "lends" in self.tags)
+        if last:
+            self._require_series()
+            refuse_if({"reordered", "lost"} & self.tags)
         whole = self
         if key is not None:
 
             def dealt(e):
                 items = list(self.generate(e))
-                return (items[n].value for n in order.permutation(key, order.SPLIT, 0, len(items)))
+                return (items[n] for n in order.permutation(key, order.SPLIT, 0, len(items)))
 
             whole = self.regrouped(dealt, ["reordered"])
 
         def part(number):
-            def of_series(series):
+            def of_series(series, ends):
                 own = [x for segment in series for x in segment if not x.lent]
                 start, stop = (
                     math.floor(math.fsum(fractions[:n]) * len(own) + 0.5)
                     for n in (number, number + 1)
                 )
                 members = set(map(id, own[start:stop]))
+                if last:
+                    members = {id(x) for x in own if (id(x) in ends) == number}
 
                 def of_segment(segment):
                     places = [n for n, x in enumerate(segment) if id(x) in members]
@@ -391,8 +466,13 @@ class Model:
 
             def generate(e):
                 items = [x._replace() for x in whole.generate(e)]  # Each is then its own object.
+                ends = {
+                    id(x)
+                    for own in (self._in_time(items) if last else ())
+                    for x in [x for segment in own for x in segment if not x.lent][-last:]
+                }
                 for series in [[items]] if "lost" in whole.tags else series_of(segments(items)):
-                    yield from of_series(series)
+                    yield from of_series(series, ends)
 
             refuse_if(fractions[number] and not any(not x.lent for x in generate(0)))
             lends = any(x.lent for x in generate(0))
@@ -403,11 +483,13 @@ class Model:
 
 def from_segments(trees):
     def generate(_):
-        for tree in trees:
+        for number, tree in enumerate(trees):
             rows = builtins.range(len(jax.tree.leaves(tree)[0]))
-            yield from marked(Item(jax.tree.map(lambda x, n=n: x[n], tree)) for n in rows)
+            yield from marked(
+                Item(jax.tree.map(lambda x, n=n: x[n], tree), origin=(number, n)) for n in rows
+            )
 
-    return Model(generate)
+    return Model(generate, series_count=len(trees))
 
 
 def from_arrays(tree):
@@ -434,22 +516,26 @@ def _tags(models):
 def zip(*models):
     lengths = {len(model) for model in models if not model.endless}
     refuse_if(len(lengths) > 1)
+    counts = [model.series_count for model in models]
 
     def generate(e):
         for items in builtins.zip(*(model.generate(e) for model in models), strict=False):
-            value, first, lent, _ = builtins.zip(*items, strict=True)
-            yield Item(value, any(first), any(lent), all(x.resumes for x in items if x.first))
+            value, first, lent, _, origins = builtins.zip(*items, strict=True)
+            resumes = all(x.resumes for x in items if x.first)
+            yield Item(value, any(first), any(lent), resumes, origins[np.argmax(counts)])
 
-    return Model(generate, not lengths, _tags(models), models[0].shards)
+    return Model(generate, not lengths, _tags(models), models[0].shards, max(counts))
 
 
 def concatenate(models):
+    """Of parts of one source, like `mix`."""
     refuse_if(any(model.endless for model in models[:-1]))
     return Model(
         lambda e: itertools.chain.from_iterable(marked(model.generate(e)) for model in models),
         models[-1].endless,
         _tags(models) | {"doubles"} | ({"lost"} if "stream" in _tags(models) else set()),
         models[0].shards,
+        models[0].series_count,
     )
 
 
@@ -464,6 +550,7 @@ def mix(models, weights):
             owed += Fraction(weights[1], sum(weights))
             draw = owed >= Fraction(1, 2)
             owed -= draw
-            yield Item(next(second if draw else first).value)
+            yield unmarked(next(second if draw else first))
 
-    return Model(generate, True, _tags(models) | {"lost", "mixed"}, models[0].shards)
+    tags = _tags(models) | {"lost", "mixed"}
+    return Model(generate, True, tags, models[0].shards, models[0].series_count)

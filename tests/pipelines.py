@@ -42,6 +42,14 @@ def draw(element, key):
     return element, jax.random.bits(key, (), jnp.uint32)
 
 
+def one_for_each_series(ds):
+    return 1 + np.arange(len(ds.take(0).series["length"]))
+
+
+def count(ds, most):
+    return sum(1 for _ in ds.take(most))
+
+
 VERBS = {
     "map": lambda data, ds: ds.map(halve),
     "identity map": lambda data, ds: ds.map(keep),
@@ -67,6 +75,17 @@ VERBS = {
     "window padded": lambda data, ds: ds.sliding_window(3, 2, 2, drop_remainder=False),
     "forecast": lambda data, ds: ds.forecast_windows(2, 1),
     "forecast shifted": lambda data, ds: ds.forecast_windows(1, 2, shift=2),
+    "forecast padded": lambda data, ds: ds.forecast_windows(4, 2, shift=2, min_context=1),
+    "last_windows": lambda data, ds: ds.last_windows(3),
+    "with_series": lambda data, ds: ds.with_series(one_for_each_series(ds).astype(np.int32) * 10),
+    "sample": lambda data, ds: ds.sample(2),
+    "sample by weight": lambda data, ds: ds.take(7).sample(
+        2, [3, 0, 1, 0.5, 8, 1, 1][: count(ds, 7)]
+    ),
+    "sample series": lambda data, ds: ds.sample(2, list(one_for_each_series(ds)), per_series=True),
+    "pad": lambda data, ds: ds.enumerate().map(document).pad(4, too_long="truncate"),
+    "split before the last": lambda data, ds: ds.split(last=3)[0],
+    "split last": lambda data, ds: ds.split(last=2, context=2)[1],
     "split first": lambda data, ds: ds.split([0.7, 0.3])[0],
     "split with context": lambda data, ds: ds.split([0.25, 0.5, 0.25], context=3)[1],
     "split at random": lambda data, ds: ds.split([0.3, 0.7], key=7)[1],

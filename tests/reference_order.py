@@ -2,7 +2,7 @@
 
 import itertools
 
-SHUFFLE, SPLIT, RANDOM_MAP, BUFFER, DRAIN, HOST_MAP = 1, 2, 3, 4, 5, 6
+SHUFFLE, SPLIT, RANDOM_MAP, BUFFER, DRAIN, HOST_MAP, SAMPLE = range(1, 8)
 GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -18,8 +18,41 @@ def secret(seed, purpose, epoch):
 
 
 def element_key(seed, epoch, index, purpose=RANDOM_MAP):
-    bits = secret(seed, purpose, epoch)
-    return divmod(scramble(scramble(bits + index * GOLDEN) ^ bits), 2**32)
+    return divmod(bits_of(secret(seed, purpose, epoch), index), 2**32)
+
+
+def bits_of(secret, index):
+    return scramble(scramble(secret + index * GOLDEN) ^ secret)
+
+
+def alias_table(weights):
+    """For each column, its chance out of 2**32 and its alias, by one sweep."""
+    weights = [weight / max(weights) for weight in weights]
+    *_, total = itertools.accumulate(weights)
+    mass = [int(weight * (2.0**61 / total)) for weight in weights]
+    mass[mass.index(max(mass))] += -sum(mass) % len(mass)
+    full = sum(mass) // len(mass)
+    heavy = [n for n, x in enumerate(mass) if x >= full]
+    aliases = dict(zip(heavy, [*heavy[1:], heavy[-1]], strict=True))
+    giver = heavy[0]
+    for light in [n for n in range(len(mass)) if n not in heavy]:
+        while mass[giver] <= full:
+            mass[aliases[giver]] -= full - mass[giver]
+            giver = aliases[giver]
+        aliases[light] = giver
+        mass[giver] -= full - mass[light]
+    for later in heavy[heavy.index(giver) : -1]:
+        mass[aliases[later]] -= full - mass[later]
+    return [(min(round(x / full * 2**32), 2**32 - 1), aliases[n]) for n, x in enumerate(mass)]
+
+
+def sample(seed, epoch, index, groups, table=None):
+    """One member of one of the groups."""
+    first = bits_of(secret(seed, SAMPLE, epoch), index)
+    number = first % len(groups)
+    if table and bits_of(first, 1) >> 32 >= table[number][0]:
+        number = table[number][1]
+    return groups[number][bits_of(first, 2) % len(groups[number])]
 
 
 def permutation(seed, purpose, epoch, n):

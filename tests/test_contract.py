@@ -27,8 +27,10 @@ def test_each_operator(verb, source):
     if (verb, source) == ("mix", "empty"):
         with pytest.raises(ValueError, match="input 0 is empty"):
             VERBS[verb](jf.data, SOURCES[source](jf.data))
-    elif source != "nested" and verb.startswith(("split", "select")):  # It has too few elements.
-        with pytest.raises(ValueError, match=r"would be empty|no element"):
+    elif (source != "nested" and verb.startswith(("split", "select"))) or (
+        source == "empty" and verb.startswith("sample")
+    ):
+        with pytest.raises(ValueError, match=r"would be empty|no element|is empty"):
             VERBS[verb](jf.data, SOURCES[source](jf.data))
     else:
         check_contract(*(VERBS[verb](data, SOURCES[source](data)) for data in (jf.data, model)))

@@ -6,6 +6,7 @@ import datasets
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -315,3 +316,59 @@ def test_a_list_resumes_at_another_batch_size():
 def test_a_url_is_pointed_to_the_recipes(read):
     with pytest.raises(FileNotFoundError, match=r"is a URL.*Other formats and remote storage"):
         read("memory://bucket/part-0")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_padded_documents_are_batched_at_any_size(size):
+    ds = from_ragged(np.arange(1, 13), [0, 3, 5, 5, 8, 9, 12]).pad(3).batch(size, True)
+    assert ds[0].mask.sum(1).tolist() == [3, 2, 0, 3][:size]
+
+
+def test_a_traced_document_that_is_too_long_is_poison_by_itself():
+    batch = jax.jit(lambda offsets: from_ragged(jnp.arange(10), offsets).pad(3).batch(3)[0])
+    assert batch(jnp.array([0, 3, 7, 10])).mask.sum(1).tolist() == [3, 0, 3]
+
+
+def tokens_of(*sources):
+    (row,) = jf.data.concatenate(sources).pack(8)
+    return row.get("t", row.get("tokens"))[row["segment_ids"] > 0].tolist()
+
+
+def test_corpora_that_look_alike_stay_apart():
+    offsets, values = np.array([0, 4, 1000]), np.arange(1000)
+    assert tokens_of(from_ragged([1, 2], o := np.array([0, 2])), from_ragged([7, 8], o)) == [
+        1,
+        2,
+        7,
+        8,
+    ]
+    before = from_ragged(values, offsets)
+    values[1:4] = -1
+    assert tokens_of(before[:1], from_ragged(values, offsets)[:1]) == [0, 1, 2, 3, 0, -1, -1, -1]
+
+
+def test_tokens_of_several_types_keep_their_values(tmp_path):
+    def stored(value, dtype):
+        return from_ragged(np.array([value], dtype), [0, 1])
+
+    assert tokens_of(stored(5, "u4"), stored(-1, "i4")) == [5, -1]
+    assert tokens_of(stored(1, "u2"), from_source([np.array([70_000])])) == [1, 70_000]
+    with pytest.raises(ValueError, match="2147483653, which does not fit int32"):
+        tokens_of(stored(2**31 + 5, "u4"), stored(1, "i4"))
+    kinds = pa.list_(pa.uint64()), pa.list_(pa.int64()), None
+    for number, (kind, tokens) in enumerate(zip(kinds, [[2**24 + 1], [-1], []], strict=True)):
+        pq.write_table(pa.table({"t": pa.array([tokens], kind)}), tmp_path / f"{number}.parquet")
+    assert tokens_of(jf.data.from_parquet(tmp_path, columns=["t"])) == [2**24 + 1, -1]
+    frame = pd.DataFrame({"t": [np.array([1]), np.array([]), np.array([2**24 + 1])]})
+    assert tokens_of(jf.data.from_table(frame, columns=["t"])) == [1, 2**24 + 1]
+
+
+@pytest.mark.parametrize("empty", [[], np.array([])])
+def test_an_empty_document_needs_no_type(empty):
+    documents = [
+        np.ones((2, 3), np.int32),
+        np.ones((1, 3), np.int32),
+        empty,
+        np.ones((1, 3), np.int32),
+    ]
+    assert from_source(documents).pad(2).to_arrays().mask.sum(1).tolist() == [2, 1, 0, 1]

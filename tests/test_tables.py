@@ -384,7 +384,7 @@ def test_real_series(third_party_data):
         ("", {}, "has no rows"),
         (text(), {"time": "when"}, r"no columns named 'when'; they are \['day', "),
         (text(), {"columns": ["shop"]}, "'shop', data row 1, is 'b'.*categorical="),
-        (text(), {"max_gap": 3}, "need a time column"),
+        (text(), {"max_gap": 3}, "needs a time column"),
         (text(), {"time": "day", "max_gap": 3}, "'90 minutes'"),
         (text(), {"time": "day", "max_gap": "1M"}, "'90 minutes'"),
         (text(), {"columns": ["day"]}, "time="),

@@ -22,6 +22,7 @@ from jaxflow.data.core.masked import Masked, masked_mean
 from jaxflow.data.devices.state import ShardState
 from jaxflow.data.read.indexed import State
 from jaxflow.data.read.iterator import Iterator
+from jaxflow.data.read.statistics import SeriesStats
 from jaxflow.data.read.streams import StreamState
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Iterator",
     "Masked",
     "MultiDeviceIterator",
+    "SeriesStats",
     "ShardState",
     "State",
     "StreamState",

@@ -9,7 +9,7 @@ import jax
 from jaxflow.data._dataset import Dataset, assembled, reader_of
 from jaxflow.data.core.arguments import whole_number
 from jaxflow.data.core.spec import Element
-from jaxflow.data.handles.recipe import Built, source_stage, stage, vocabulary_of
+from jaxflow.data.handles.recipe import Built, source_stage, stage, vocabulary_of, with_catalog
 from jaxflow.data.ops import concatenate as concatenating
 from jaxflow.data.ops import mix as mixing
 from jaxflow.data.ops import sources, zip_datasets
@@ -102,8 +102,8 @@ def _source(verb: str, trees: list[Element]) -> Dataset:
     parts = jax.tree.leaves(trees, is_leaf=lambda part: isinstance(part, Dataset))
     if any(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"{verb}: got a Dataset. Pass arrays; zip and concatenate join datasets.")
-    source = sources.arrays(verb, trees)
-    return assembled(source, (source_stage(verb, source),))
+    source, catalog = sources.arrays(verb, trees)
+    return assembled(source, (with_catalog(source_stage(verb, source), catalog),))
 
 
 def _combined(verb: str, datasets: Iterable[Dataset], build: Callable[[Any], Built]) -> Dataset:

@@ -10,13 +10,15 @@ import numpy as np
 
 from jaxflow.data import _display, _habits
 from jaxflow.data.core.arguments import MAX_COUNT, Key, function, integer_scalar, whole_number
-from jaxflow.data.core.metadata import require_decoded
+from jaxflow.data.core.catalog import Catalog
+from jaxflow.data.core.indexed import Operator
+from jaxflow.data.core.metadata import nodes_of, require_decoded
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.spec import Element
+from jaxflow.data.core.spec import Array, Element
 from jaxflow.data.core.stream import Pipeline, indexed_only
 from jaxflow.data.handles.changes import Changed, checked_changes
-from jaxflow.data.handles.recipe import Built, Recipe, stage, vocabulary_of
+from jaxflow.data.handles.recipe import Built, Recipe, stage, vocabulary_of, with_catalog
 from jaxflow.data.ops import (
     batch,
     cache,
@@ -25,23 +27,28 @@ from jaxflow.data.ops import (
     epoch,
     filter_elements,
     host_map,
+    last_windows,
     map_elements,
     pad,
     random_map,
     repeat,
+    sample,
     scan,
     select,
     shard,
     shuffle,
     skip,
     split,
+    split_in_time,
     take,
     take_while,
     unbatch,
     windows,
+    with_series,
 )
 from jaxflow.data.ops.pack import front as packing
-from jaxflow.data.read import collecting, storing
+from jaxflow.data.ops.shared.series import noting_series_left_out
+from jaxflow.data.read import collecting, naming, statistics, storing
 from jaxflow.data.read.base import AnyState, Reader
 from jaxflow.data.read.indexed import IndexedReader
 from jaxflow.data.read.iterator import Iterator, refuse_in_trace
@@ -72,6 +79,9 @@ class Dataset:
 
     def _then(self, built: Built) -> "Dataset":
         return assembled(built[0], (*self._recipe, built[1]), self._sharding)
+
+    def _windowed(self, built: Built) -> "Dataset":
+        return self._then(noting_series_left_out(built, self._recipe))
 
     # Reading
 
@@ -269,18 +279,42 @@ class Dataset:
         >>> [window.tolist() for window in jf.data.range(7).sliding_window(3, shift=2)]
         [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
         """
-        return self._then(windows.sliding(self._pipeline, size, shift, stride, drop_remainder))
+        return self._windowed(windows.sliding(self._pipeline, size, shift, stride, drop_remainder))
 
-    def forecast_windows(self, context: int, horizon: int, shift: int = 1) -> "Dataset":
-        """`(past, future)` pairs: `context` elements, and the `horizon` that follow them.
+    def forecast_windows(
+        self, context: int, horizon: int, shift: int = 1, min_context: int | None = None
+    ) -> "Dataset":
+        """`(past, future)` pairs from each segment. Look-back rows are never in a future.
 
-        The look-back rows that `split` adds are never in a future.
+        Args:
+            context: The number of elements in `past`.
+            horizon: The number of elements in `future`, which follow them.
+            shift: How far apart the windows are.
+            min_context: How many elements of `past` must be real. It is then `Masked`, and padded
+                on the left, so that short series give windows too.
 
         >>> past, future = jf.data.range(10).forecast_windows(3, 2)[0]
         >>> past.tolist(), future.tolist()
         ([0, 1, 2], [3, 4])
+        >>> past, future = jf.data.range(10).forecast_windows(3, 2, min_context=2)[0]
+        >>> past.mask.tolist(), future.tolist()
+        ([False, True, True], [2, 3])
         """
-        return self._then(windows.forecast(self._pipeline, context, horizon, shift))
+        built = windows.forecast(self._pipeline, context, horizon, shift, min_context)
+        return self._windowed(built)
+
+    def last_windows(self, context: int) -> "Dataset":
+        """The end of each series that has rows: the input for a forecast beyond the data.
+
+        Args:
+            context: The number of elements in a window. It is `Masked`, and padded on the left
+                where the series, or its last segment, is shorter.
+
+        >>> ends = jf.data.from_segments([np.array([1, 2, 3]), np.array([7])]).last_windows(2)
+        >>> [(value.tolist(), mask.tolist()) for value, mask in ends]
+        [([2, 3], [True, True]), ([0, 7], [False, True])]
+        """
+        return self._windowed(last_windows.build(self._pipeline, self._recipe, context))
 
     def batch(self, size: int, drop_remainder: bool | None = None) -> "Dataset":
         """Groups neighbours along a new leading axis.
@@ -313,6 +347,24 @@ class Dataset:
         [1, 2, 0, 1]
         """
         return self._then(repeat.build(self._pipeline, count))
+
+    def sample(self, key: Key, weights: Any = None, *, per_series: bool = False) -> "Dataset":
+        """Endless draws with replacement, each at a constant cost. The result is indexed.
+
+        Args:
+            key: A JAX key, or a seed.
+            weights: How likely each element is or, with `per_series`, each series. They need not
+                add up to 1. By default all are equal.
+            per_series: Whether to draw a series first, and then any one of its elements. A series
+                with no elements is never drawn.
+
+        Raises:
+            ValueError: If the weights are of another length, negative, not finite or all zero.
+
+        >>> jf.data.range(3).sample(0, [0, 1, 0]).batch(4)[0].tolist()
+        [1, 1, 1, 1]
+        """
+        return self._then(sample.build(self._pipeline, self._recipe, key, weights, per_series))
 
     def epoch(self, n: int | jax.Array) -> "Dataset":
         """Pass `n` of `repeat()`, alone. `n` may be traced, and a new one never recompiles.
@@ -432,18 +484,110 @@ class Dataset:
         return self._then(select.build(self._pipeline, indices))
 
     def split(
-        self, parts: Sequence[float], key: Key | None = None, context: int = 0
+        self,
+        parts: Sequence[float] | None = None,
+        key: Key | None = None,
+        context: int = 0,
+        *,
+        at: Any = None,
+        last: int | None = None,
     ) -> tuple["Dataset", ...]:
-        """Divides the dataset by fractions or counts that cover it. Membership never changes.
+        """Divides the dataset into parts whose members never change. Each series is cut in order.
 
-        Each series is cut once, in order, or, with `key`, all elements are dealt out at random.
-        `context` lends each later part that many earlier rows, as look-back for its first windows.
+        Pass one of `parts`, `at` and `last`. A series may be absent from a part.
+
+        Args:
+            parts: Fractions or counts that cover the dataset.
+            key: With `parts`, deals all elements out at random instead.
+            context: How many earlier rows each later part borrows, as look-back for its windows.
+            at: The time at which each later part starts, in every series: dates, ISO text or, for
+                a numeric time column, numbers. One with no zone is in the column's zone.
+            last: Makes two parts, of which the second has that many rows of each series.
+
+        Raises:
+            ValueError: If a part would be empty, or a row could be in two of them.
 
         >>> train, test = jf.data.range(10).split([0.8, 0.2], context=3)
         >>> [(past.tolist(), int(future[0])) for past, future in test.forecast_windows(3, 1)]
         [([5, 6, 7], 8), ([6, 7, 8], 9)]
+        >>> [len(part) for part in jf.data.range(10).split(last=3)]
+        [7, 3]
         """
-        return tuple(map(self._then, split.build(self._pipeline, parts, key, context)))
+        given = {"parts": parts, "key": key, "at": at, "last": last}
+        names = [name for name, value in given.items() if value is not None]
+        if names == ["at"]:
+            built = split_in_time.at(self._pipeline, self._recipe, at, context)
+        elif names == ["last"]:
+            built = split_in_time.last(self._pipeline, self._recipe, last, context)
+        elif names in (["parts"], ["parts", "key"]):
+            built = split.build(self._pipeline, parts, key, context)
+        else:
+            raise TypeError(
+                f"split: got {' and '.join(names) or 'nothing to split by'}. Pass parts, such as "
+                "[0.8, 0.2], with or without a key; or at=[time]; or last=rows."
+            )
+        return tuple(map(self._then, built))
+
+    # Series
+
+    @property
+    def series(self) -> dict[str, Array]:
+        """NumPy columns with a row for each series: its group columns, and its `length` here.
+
+        A series keeps its row in every part of a split. The length leaves out look-back.
+
+        >>> ds = jf.data.from_segments([np.arange(5), np.arange(2)])
+        >>> ds.split(last=2)[0].series["length"].tolist()
+        [3, 0]
+        """
+        return naming.series_table(self._pipeline, self._recipe)
+
+    def index(self) -> dict[str, Array]:
+        """NumPy columns with a row for each element: the group columns and the time column.
+
+        A window's time is that of its last row, and a forecast window's that of its last context
+        row. Times with a zone are `datetime` objects. Series with no names have their numbers, as
+        `"series"`. After a shuffle, the order is that of the first epoch.
+
+        Raises:
+            ValueError: If the dataset is endless, batched or a stream.
+
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"shop": ["a", "a", "b", "b"], "week": [1, 2, 5, 6], "sold": 1.0})
+        >>> pairs = jf.data.from_table(table, time="week", group="shop").sliding_window(2)
+        >>> {name: column.tolist() for name, column in pairs.index().items()}
+        {'shop': ['a', 'b'], 'week': [2, 6]}
+        """
+        return naming.index(self._pipeline, self._recipe)
+
+    def series_stats(self) -> statistics.SeriesStats:
+        """The `count`, `mean`, `std`, `min` and `max` of each series, from one pass over the data.
+
+        Look-back rows, padding and NaN are left out. So the statistics of a training part hold
+        nothing of a later one.
+
+        >>> stats = jf.data.from_segments([np.array([1.0, 3.0]), np.array([5.0])]).series_stats()
+        >>> stats.mean.tolist(), stats.std.tolist()
+        ([2.0, 5.0], [1.0, 0.0])
+        """
+        return statistics.series_stats(self._pipeline, self._recipe, self._sharding)
+
+    def with_series(self, tree: Element) -> "Dataset":
+        """`(element, row)` pairs, where `row` is the row of `tree` for the element's series.
+
+        Args:
+            tree: An array or a pytree of arrays, such as static features or `series_stats()`, with
+                a row for each row of `series`.
+
+        Raises:
+            ValueError: If it has another number of rows, or the dataset is batched or a stream.
+
+        >>> ds = jf.data.from_segments([np.array([1, 2, 3]), np.array([10, 20])])
+        >>> pairs = ds.sliding_window(2).with_series(np.array([7, 8]))
+        >>> [(window.tolist(), int(row)) for window, row in pairs]
+        [([1, 2], 7), ([2, 3], 7), ([10, 20], 8)]
+        """
+        return self._then(with_series.build(self._pipeline, self._recipe, tree))
 
     # Making a stream
 
@@ -536,6 +680,9 @@ def assembled(
     if sharding is not None:
         distribute.require_divisible(operator, sharding)
         operator, recipe = replicate((operator, recipe), sharding)
+    if len(recipe) == 1 and recipe[0].catalog is None and isinstance(operator, Operator):
+        source = nodes_of(operator)[-1]
+        recipe = (with_catalog(recipe[0], Catalog(source.identity, np.array([source.size]))),)
     return Dataset(operator, _display.annotated(recipe, operator), sharding)
 
 

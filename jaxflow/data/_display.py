@@ -65,6 +65,8 @@ def _rows(branch: str, stage: Stage, width: int) -> list[tuple[str, ...]]:
     rows = [_row(branch, stage, width)]
     if stage.left_out:
         rows.append((f"{branch}  left out", "", _listed(stage.left_out, width), "", ""))
+    if stage.note is not None and stage.note.value:
+        rows.append((f"{branch}  {stage.note.value}", "", "", "", ""))
     return rows
 
 
@@ -101,6 +103,8 @@ def _row(branch: str, stage: Stage, width: int) -> tuple[str, ...]:
         for name, value in stage.settings
         if name not in hidden and value is not None and (name, value) not in _DEFAULTS
     ]
+    if stage.shown is not None:
+        settings.insert(0, stage.shown.value)
     if stage.function is not None:
         settings.insert(0, name_of(stage.function.value))
     size = f"{_amount(meta.spec.nbytes)} each"

@@ -46,8 +46,8 @@ def documents(verb: str, values: Element, offsets: Any) -> Dataset:
 
     if isinstance(values, list) and any(np.ndim(each) for each in values[:1]):
         raise TypeError(f"{verb}: values is a list of arrays. Pass that list to from_source.")
-    identity = Identity(offsets, *(() if isinstance(values, list) else jax.tree.leaves(values)))
-    values = jax.tree.map_with_path(field, values, is_leaf=lambda part: isinstance(part, list))
+    identity = Identity(offsets, *jax.tree.leaves(values, is_leaf=_is_list))
+    values = jax.tree.map_with_path(field, values, is_leaf=_is_list)
     lengths = {jax.tree_util.keystr(path): len(x) for path, x in jax.tree.leaves_with_path(values)}
     if not lengths:
         raise ValueError(f"{verb}: values holds no array. Pass an array, or a dict of arrays.")
@@ -80,6 +80,10 @@ def documents(verb: str, values: Element, offsets: Any) -> Dataset:
         source = Ragged(meta, stored, jax.device_put(offsets.astype(np.int32)), identity=identity)
     last = stage("documents", called=verb, length=size, spec=token_of(values), boundaries=digest)
     return assembled(source, (last,))
+
+
+def _is_list(part: Any) -> bool:
+    return isinstance(part, list)
 
 
 def _require_offsets(verb: str, offsets: Array, lengths: dict[str, int]) -> None:

@@ -1,6 +1,7 @@
 """Datasets from CSV files, Parquet files and data frames."""
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -9,9 +10,10 @@ from jaxflow.data._dataset import Dataset, assembled
 from jaxflow.data._ragged import documents
 from jaxflow.data.core.metadata import Lineage
 from jaxflow.data.core.segments import Segments
-from jaxflow.data.handles.recipe import source_stage
+from jaxflow.data.handles.recipe import source_stage, with_catalog
 from jaxflow.data.host.paths import Paths, common_folder, files
 from jaxflow.data.host.tables import frames, layout, lists, parquet, series, sql
+from jaxflow.data.host.tables.calendar import FEATURES
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.ops import sources
 
@@ -28,6 +30,8 @@ def from_csv(
     max_gap: Any = None,
     categorical: Categorical = (),
     date_format: str | None = None,
+    freq: Any = None,
+    calendar: Names = (),
     missing: Names = (),
     decimal: str = ".",
     thousands: str = "",
@@ -38,7 +42,7 @@ def from_csv(
 ) -> Dataset:
     """The rows of CSV files (a path, a list or a glob), as dicts of numeric and boolean columns.
 
-    Empty cells and NA are NaN. The options up to `date_format` are those of `from_table`. The rest
+    Empty cells and NA are NaN. The options up to `calendar` are those of `from_table`. The rest
     settle what a file leaves open, and the error for such a file names the one to use.
 
     Args:
@@ -73,7 +77,7 @@ def from_csv(
     skip_empty = len(numbered) < len(skipped)
     options = _options(
         "from_csv",
-        (columns, time, group, max_gap, categorical, date_format),
+        (columns, time, group, max_gap, categorical, date_format, freq, calendar),
         missing=_names(missing),
         decimal=decimal,
         thousands=thousands,
@@ -99,6 +103,8 @@ def from_parquet(
     max_gap: Any = None,
     categorical: Categorical = (),
     date_format: str | None = None,
+    freq: Any = None,
+    calendar: Names = (),
 ) -> Dataset:
     """The rows of Parquet files (a path, a folder, a list or a glob).
 
@@ -106,7 +112,9 @@ def from_parquet(
     out. The options are those of `from_table`.
     """
     paths, root = files("from_parquet", path, folders=True), common_folder(path)
-    options = _options("from_parquet", (columns, time, group, max_gap, categorical, date_format))
+    options = _options(
+        "from_parquet", (columns, time, group, max_gap, categorical, date_format, freq, calendar)
+    )
     return _dataset(
         "from_parquet", options, lambda database: parquet.tables(database, paths, root, options)
     )
@@ -121,6 +129,8 @@ def from_table(
     max_gap: Any = None,
     categorical: Categorical = (),
     date_format: str | None = None,
+    freq: Any = None,
+    calendar: Names = (),
 ) -> Dataset:
     """The rows of a pandas, Polars or Arrow table, as dicts of its numeric and boolean columns.
 
@@ -134,8 +144,12 @@ def from_table(
         max_gap: Cuts a series where time jumps by more. Text such as "1 day" or "3 months" follows
             the calendar. A timedelta is a fixed duration, and a number is for a numeric column.
         categorical: The columns to give as int32 codes into `ds.vocabulary`. Pass another
-            dataset's vocabulary to get the same codes.
+            dataset's vocabulary to get the same codes. In it, `...` stands for any other value.
         date_format: How `time` is spelled, as for `strptime`.
+        freq: Puts each series on a grid with this step, spelled like `max_gap`, with NaN rows where
+            times are missing. A row off the grid is refused.
+        calendar: Features of the local time to add as int32 columns: "year", "month", "day",
+            "weekday" (Monday is 0), "dayofyear", "hour" and "minute".
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"shop": ["b", "a", "b"], "sold": [1.0, 2.0, 3.0]})
@@ -148,7 +162,9 @@ def from_table(
             f"from_table: got {type(frame).__name__}. Pass a pandas, Polars or Arrow table; "
             "from_arrays takes a dict of arrays."
         )
-    options = _options("from_table", (columns, time, group, max_gap, categorical, date_format))
+    options = _options(
+        "from_table", (columns, time, group, max_gap, categorical, date_format, freq, calendar)
+    )
     return _dataset(
         "from_table", options, lambda database: [frames.table(database, frame, options)]
     )
@@ -173,12 +189,21 @@ def _vocabularies(verb: str, categorical: Categorical) -> Mapping[str, Sequence[
 
 
 def _options(verb: str, shared: tuple[Any, ...], **own: Any) -> Options:
-    columns, time, group, max_gap, categorical, date_format = shared
-    if time is None and (max_gap is not None or date_format is not None):
-        raise ValueError(f"{verb}: max_gap and date_format need a time column. Name it with time=.")
+    columns, time, group, max_gap, categorical, date_format, freq, calendar = shared
+    features = [] if calendar is None else _names(calendar)
+    timed = {
+        "max_gap": max_gap,
+        "date_format": date_format,
+        "freq": freq,
+        "calendar": features or None,
+    }
+    if time is None and (given := [name for name, value in timed.items() if value is not None]):
+        raise ValueError(f"{verb}: {given[0]} needs a time column. Name it with time=.")
+    if unknown := [name for name in features if name not in FEATURES]:
+        raise ValueError(f"{verb}: calendar has {unknown[0]!r}. Choose from {FEATURES}.")
     columns, group = (None if names is None else _names(names) for names in (columns, group))
     time, vocabularies = None if time is None else str(time), _vocabularies(verb, categorical)
-    return Options(columns, time, group, max_gap, vocabularies, date_format, **own)
+    return Options(columns, time, group, max_gap, vocabularies, date_format, freq, features, **own)
 
 
 def _dataset(verb: str, options: Options, tables: Callable[[Any], list[sql.Table]]) -> Dataset:
@@ -196,11 +221,13 @@ def _dataset(verb: str, options: Options, tables: Callable[[Any], list[sql.Table
     rows = result.arrangement
     segments = Segments.of(rows.lengths, series=rows.series)
     lineage = Lineage.TIMES_REPEAT if rows.times_repeat else Lineage.NONE
-    source = sources.arrays(verb, [result.columns], segments, lineage)
+    source, catalog = sources.arrays(verb, [result.columns], segments, lineage)
+    lengths = rows.series_lengths if options.group else catalog.lengths
+    catalog = dataclasses.replace(catalog, lengths=lengths, names=result.names, times=rows.times)
     stage = source_stage(
         verb, source, result.vocabulary, left_out=result.left_out, calendar_gaps=rows.calendar_gaps
     )
-    return assembled(source, (stage,))
+    return assembled(source, (with_catalog(stage, catalog),))
 
 
 def _unreadable(verb: str, message: str) -> ValueError:

@@ -37,6 +37,13 @@ def too_long_for(verb: str, tokens: int, length: int) -> str:
     )
 
 
+def widest_type(dtypes: Sequence[Any]) -> Any:
+    """NumPy would make floats of int64 and uint64."""
+    dtype = functools.reduce(np.promote_types, dtypes)
+    are_whole = all(np.dtype(each).kind in "biu" for each in dtypes)
+    return np.dtype(np.int64) if are_whole and dtype.kind == "f" else dtype
+
+
 def common_token(verb: str, tokens: Sequence[Spec]) -> Spec:
     """One that holds the tokens of all these sources, which may be stored in different widths."""
     forms = {(each.structure, *(shape for shape, _ in each.leaves)) for each in tokens}
@@ -47,7 +54,7 @@ def common_token(verb: str, tokens: Sequence[Spec]) -> Spec:
         )
 
     def widest(*leaves: Any) -> jax.ShapeDtypeStruct:
-        dtype = functools.reduce(np.promote_types, (leaf.dtype for leaf in leaves))
+        dtype = widest_type([leaf.dtype for leaf in leaves])
         return jax.ShapeDtypeStruct(leaves[0].shape, jax.dtypes.canonicalize_dtype(dtype))
 
     return Spec.of(jax.tree.map(widest, *(each.tree() for each in tokens)))

@@ -29,6 +29,7 @@ class Purpose(enum.IntEnum):
     BUFFER = 4
     DRAIN = 5
     HOST_MAP = 6
+    SAMPLE = 7
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -49,7 +50,11 @@ def secret(key: jax.Array, purpose: Purpose, epoch: jax.Array) -> jax.Array:
 
 def element_key(secret: jax.Array, index: jax.Array) -> jax.Array:
     """Key data `[..., 2]` that differs for every index under one secret."""
-    return wide.pack(_scramble(_scramble(secret + index * u64(GOLDEN)) ^ secret))
+    return wide.pack(bits(secret, index))
+
+
+def bits(secret: jax.Array, index: Any) -> jax.Array:
+    return _scramble(_scramble(secret + index * u64(GOLDEN)) ^ secret)
 
 
 def unsharded(index: jax.Array, shard: tuple[int, int]) -> jax.Array:

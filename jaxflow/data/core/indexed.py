@@ -11,9 +11,10 @@ of leading axes at once, so a batch, or a thousand batches, costs one call of ea
 
 import abc
 import dataclasses
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
+import numpy as np
 
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.identity import Identity
@@ -27,13 +28,31 @@ from jaxflow.data.core.wide import u64
 Plan = Any
 
 
+class Padding(NamedTuple):
+    """The places of a run that are real, as int32. The others repeat the nearest real element."""
+
+    first: Any
+    last: Any
+
+    def steps(self, places: Any) -> Any:
+        """How many elements after the first real one each place reads."""
+        first, last = (bound[..., None].astype(places.dtype) for bound in self)
+        xp = wide.namespace(first)
+        return xp.maximum(xp.minimum(places, last), first) - first
+
+    def mask(self, run: int) -> jax.Array:
+        places = jax.lax.broadcasted_iota(np.int32, (*self.first.shape, run), self.first.ndim)
+        return (places >= self.first[..., None]) & (places <= self.last[..., None])
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Which elements to fetch, and in which epoch; both are uint64 arrays of one shape.
 
     With `run`, each index stands for that many elements, `stride` apart, along a new last axis.
     Operators that keep neighbours together pass a run on whole, so that the source can read it
-    as one slice. `in_one_segment` promises that no run crosses a boundary.
+    as one slice. `in_one_segment` promises that no run crosses a boundary. With `padding`, the
+    index is that of the run's first real element.
     """
 
     index: Any
@@ -41,6 +60,7 @@ class Request:
     run: int | None = None
     stride: int = 1
     in_one_segment: bool = False
+    padding: Padding | None = None
 
     @property
     def xp(self) -> Any:
@@ -50,13 +70,19 @@ class Request:
         """The same request with an index for every element."""
         if self.run is None:
             return self
-        steps = self.xp.arange(self.run, dtype=u64).reshape(*[1] * self.index.ndim, -1)
-        index = self.index[..., None] + steps * u64(self.stride)
+        index = self.of_run(self.xp.arange(self.run, dtype=np.int64))
         return Request(index, self.xp.broadcast_to(self.epoch[..., None], index.shape))
+
+    def of_run(self, places: Any) -> Any:
+        """The indices at those places of each run, along a new last axis."""
+        steps = places.reshape(*[1] * self.index.ndim, -1)
+        if self.padding is not None:
+            steps = self.padding.steps(steps)
+        return self.index[..., None] + steps.astype(u64) * u64(self.stride)
 
     def within(self, size: int) -> "Request":
         """For a source of that size, with runs only where they are plain slices of it."""
-        is_slice = self.stride == 1 and (self.run or 1) <= size
+        is_slice = self.stride == 1 and (self.run or 1) <= size and self.padding is None
         request = self if is_slice else self.each()
         # Operators that choose between inputs ask all of them, so discarded indices can be stray.
         return request.at(self.xp.minimum(request.index, u64(size - (request.run or 1))))

@@ -76,6 +76,14 @@ def require_windowable(verb: str, upstream: Metadata, is_forecast: bool) -> None
         )
 
 
+def require_in_time_order(verb: str, upstream: Metadata) -> None:
+    if Lineage.REORDERED in upstream.lineage:
+        raise ValueError(
+            f"{verb}: after shuffle, sample, a split with a key or a select out of order, the rows "
+            "are no longer in time order. Apply this step before that one."
+        )
+
+
 def marks_of(meta: Metadata) -> Any:
     """An element's structure, with a `Mark` for each array."""
     return jax.tree.unflatten(meta.spec.structure, meta.leaf_marks)

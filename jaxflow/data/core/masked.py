@@ -129,7 +129,9 @@ def poison_unless(real: jax.Array, element: Element) -> Element:
 
     def poisoned(part: Any) -> Any:
         if _is_masked(part):
-            return Masked(poison_unless(real, part.value), jnp.logical_and(part.mask, real))
+            return Masked(
+                poison_unless(real, part.value), select(real, part.mask, constant(part.mask, 0))
+            )
         return select(real, part, poison(part))
 
     return jax.tree.map(poisoned, element, is_leaf=_is_masked)

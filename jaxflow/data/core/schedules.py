@@ -56,7 +56,13 @@ def phases_of(weights: Any, inputs: int) -> list[Phase]:
             f"mix: the schedule has weights from the elements {sorted(entries)!s:.100}, and none "
             "for the start. Add an entry for 0."
         )
-    phases = (Phase(start, own, _tree(own, inputs)) for start, own in sorted(entries.items()))
+    phases = []
+    for start, own in sorted(entries.items()):
+        try:
+            phases.append(Phase(start, own, _tree(own, inputs)))
+        except ValueError as error:
+            place = f"mix: at {start:,} in the schedule," if len(entries) > 1 else "mix:"
+            raise ValueError(str(error).replace("mix:", place, 1)) from None
     return [next(equal) for _, equal in itertools.groupby(phases, lambda phase: phase.tree)]
 
 

@@ -13,7 +13,7 @@ from jaxflow.errors import HandleError
 Change = Literal["batch", "data", "map"]
 Changed = Change | Iterable[Change]
 
-_MAPS = {"map", "random_map", "host_map", "cache"}
+_MAPS = {"map", "random_map", "host_map", "cache", "with_series"}
 _TYPES = {"spec", "input", "carry"}
 # As streams, these hold elements or what was computed from them.
 _HOLDERS = {"buffered_shuffle", "sliding_window", "forecast_windows", "pack", "scan", "unbatch"}

@@ -19,6 +19,7 @@ VERSION = 2
 MAX_LENGTH = 2**20
 SPLIT_ACROSS_GAPS = "split_across_gaps"
 """The verb of a part that differs from what cutting each piece of a series by itself gives."""
+PADDED_FORECASTS = "padded_forecast_windows"
 _MAX_VALUE = 120  # characters of JSON; longer values are stored as a summary and a digest
 _MAX_DIFFERENCES = 4
 
@@ -138,7 +139,8 @@ _FIXED_GAP = (
 def _uses_segments(each: Stage) -> bool:
     if each.verb in ("split", SPLIT_ACROSS_GAPS):
         return "key" not in each.words
-    return each.verb in ("sliding_window", "forecast_windows")
+    windows = "sliding_window", "forecast_windows", PADDED_FORECASTS, "last_windows"
+    return each.verb in (*windows, "split_at", "split_last")
 
 
 def _with_stored_gaps(expected: Described, contents: Contents, sources: list[int]) -> Described:

@@ -3,7 +3,7 @@ so that the operators can change without changing the stored format."""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core import index_tables, wide
+from jaxflow.data.core.arrays import is_concrete
+from jaxflow.data.core.catalog import Catalog
 from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.indexed import Operator
 from jaxflow.data.core.pytree import Ignored, pytree, static
@@ -43,6 +45,15 @@ class Stage:
 
     key: Ignored | None = static(default=None)
     """The key of a function's draws, in a form that can be compared even if it is traced."""
+
+    catalog: Ignored | None = static(default=None)
+    """The `Catalog` of an indexed source."""
+    serial: Any = None
+    """Its serial number, unless it is plain. `jit` reuses a trace whose catalog was another's."""
+    shown: Ignored | None = static(default=None)
+    """For display: an argument that handles store in another form."""
+    note: Ignored | None = static(default=None)
+    """For display: a remark on what the verb made."""
 
     def fields(self) -> dict[str, Any]:
         """Every setting as a concrete value, in the order that handles store them."""
@@ -80,6 +91,29 @@ def source_stage(
     own = stage("source", length=source.size, spec=spec, segments=len(lengths), boundaries=digest)
     words = tuple((vocabulary or {}).items())
     return dataclasses.replace(own, vocabulary=words, called=verb, **details)
+
+
+def with_catalog(source: Stage, catalog: Catalog) -> Stage:
+    serial = None if catalog.is_plain else index_tables.store(np.array([catalog.serial]))
+    return dataclasses.replace(source, catalog=Ignored(catalog), serial=serial)
+
+
+def catalogs_of(verb: str, recipe: Recipe) -> list[Catalog]:
+    """Those of its sources, in order and each once."""
+    found: dict[Hashable, Catalog] = {}
+    for each in recipe:
+        if each.catalog is None:
+            continue
+        catalog = each.catalog.value
+        if each.serial is not None and not (
+            is_concrete(each.serial) and np.asarray(each.serial).tolist() == [catalog.serial]
+        ):
+            raise ValueError(
+                f"{verb}: series and their times stay on the host, so a dataset leaves them behind "
+                "when it is passed through jit or vmap. Apply this step before that."
+            )
+        found.setdefault(catalog.source.value, catalog)
+    return list(found.values())
 
 
 def digest_of(numbers: index_tables.Integers) -> index_tables.Column:

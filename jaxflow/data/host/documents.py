@@ -94,6 +94,8 @@ def arrays_of(item: Any) -> Element | None:
                 "host_map, and leave out what has no value for each token."
             )
         lengths[jax.tree_util.keystr(path)] = len(field)
+    if not lengths:
+        raise ValueError(f"it is {item!r:.60}. Leave missing documents out, or make them empty.")
     if len(set(lengths.values())) != 1:
         raise ValueError(
             f"its fields have the lengths {lengths}. Give each a value for each token."
@@ -136,7 +138,9 @@ def _checked_at_once(items: list[Any], token: Spec) -> Checked | None:
             list(map(np.array, field)) if type(field[0]) is list else field for field in fields
         ]
         for field, (shape, dtype) in zip(fields, token.leaves, strict=True):
-            real = list(filter(len, field))
+            if len(real := list(filter(len, field))) < len(field):  # An empty one has any type.
+                empty = np.empty((0, *shape), dtype)
+                field[:] = [x if len(x) else empty for x in field]
             if not {np.ndarray}.issuperset(map(type, real)):
                 return None
             kinds = set(map(_KIND, real))

@@ -59,10 +59,15 @@ class Ragged(Source):
         return self.on_host.fingerprint() if is_readable else None
 
 
+def _store(source: Ragged) -> tuple[int, ...]:
+    """Equal for sources that share their very arrays."""
+    return tuple(map(id, jax.tree.leaves(source.values)))
+
+
 def as_extents(pipeline: Node) -> Operator | None:
     """The pipeline over `Extent`s, if it only picks among documents that are on the device."""
     nodes = nodes_of(pipeline)
-    sources = {node.identity.value: None for node in nodes if isinstance(node, Ragged)}
+    sources = {_store(node): None for node in nodes if isinstance(node, Ragged)}
     picks = all(
         isinstance(x, Ragged) or (isinstance(x, Operator) and x.passes_records) for x in nodes
     )
@@ -75,7 +80,7 @@ def as_extents(pipeline: Node) -> Operator | None:
     def changed(node: Any) -> Any:
         lineage = node.meta.lineage & ~(Lineage.UNDECODED | Lineage.DOCUMENTS)
         meta = node.meta._replace(spec=EXTENT, lineage=lineage)
-        own = {"number": list(sources).index(node.identity.value)} if type(node) is Ragged else {}
+        own = {"number": list(sources).index(_store(node))} if type(node) is Ragged else {}
         return dataclasses.replace(map_inputs(changed, node), meta=meta, **own)
 
     return changed(pipeline)

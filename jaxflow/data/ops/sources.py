@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import without_key_type
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import sampling
 from jaxflow.data.core.arrays import is_concrete, join_rows
+from jaxflow.data.core.catalog import Catalog
 from jaxflow.data.core.identity import Identity
-from jaxflow.data.core.indexed import Operator, Plan, Request, Source, Unary, only_reorders
+from jaxflow.data.core.indexed import Operator, Padding, Plan, Request, Source, Unary, only_reorders
 from jaxflow.data.core.metadata import Lineage, Metadata
 from jaxflow.data.core.placing import no_mesh, on_one_device, to_host
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Array, Element, Spec
+from jaxflow.data.core.wide import u64
 from jaxflow.data.ops.shared.boundaries import with_segments
 
 
@@ -27,6 +30,7 @@ class Rows:
 
     start: jax.Array
     run: int | None = static()
+    padding: Padding | None = None
 
 
 @pytree
@@ -34,6 +38,9 @@ class Arrays(Source):
     tree: Element
 
     def locate(self, request: Request) -> Plan:
+        if request.padding is not None and request.stride == 1:  # This keeps the plan small.
+            start = request.xp.minimum(request.index, u64(self.size - 1))
+            return Rows(start.astype(np.int32), request.run, request.padding)
         request = request.within(self.size)
         return Rows(request.index.astype(np.int32), request.run)
 
@@ -70,6 +77,10 @@ def _on_host(array: Any, rows: Array) -> Array:
 def _read(array: jax.Array, rows: Rows) -> jax.Array:
     if isinstance(rows.start, np.ndarray) and not is_tracing():  # For a host_map.
         return np.asarray(array)[rows.start]
+    if rows.padding is not None:
+        places = jax.lax.broadcasted_iota(np.int32, (*rows.start.shape, rows.run), rows.start.ndim)
+        left = len(array) - 1 - rows.start[..., None]
+        rows = Rows(rows.start[..., None] + jnp.minimum(rows.padding.steps(places), left), None)
     single = rows.run is None
     kept_axes = array.ndim - single
     dimensions = jax.lax.GatherDimensionNumbers(
@@ -99,13 +110,14 @@ def arrays(
     trees: Sequence[Element],
     segments: Segments | None = None,
     lineage: Lineage = Lineage.NONE,
-) -> Operator:
+) -> tuple[Operator, Catalog]:
     """One series for each tree, unless `segments` divides the rows otherwise."""
     tree, own = join_rows(verb, trees)
     identity = Identity(*jax.tree.leaves(trees)) if len(trees) == 1 else Identity()
     meta = Metadata(sum(own), Spec.of(tree, skip_axes=1), lineage=lineage)
     source = Arrays(meta, tree, identity=identity)
-    return with_segments(verb, source, segments or Segments.of(own))
+    catalog = Catalog(identity, np.array(own, np.int64))
+    return with_segments(verb, source, segments or Segments.of(own)), catalog
 
 
 def stored_rows(operator: Any) -> Element | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,8 @@ _REFUSALS = {
         "and shuffle a part; for a random split, use split(parts, key=key)."
     ),
     Lineage.REPEATED: (
-        "after repeat, the same rows would land in several parts. Split first, then repeat."
+        "after repeat or sample, the same rows would land in several parts. Split first, then "
+        "repeat."
     ),
     Lineage.OVERLAPS: (
         "these windows overlap, so the same rows would land in several parts. Split first, as "
@@ -78,33 +80,35 @@ def build(pipeline: Pipeline, parts: Any, key: Key | None, context: Any) -> list
     words = None if key is None else key_words("split", key)
     context = whole_number("split", "context", context)
     parts = reals("split", "parts", parts, "[0.8, 0.2]")
-    upstream = indexed_only("split", pipeline, "Split before it becomes a stream.")
     result: list[Built] = []
-    for number, part in enumerate(_split(upstream, parts, words, context)):
+    for number, part in enumerate(_split(splittable(pipeline), parts, words, context)):
         verb = encoding.SPLIT_ACROSS_GAPS if part.spans_gaps else "split"
         settings = {"parts": tuple(parts), "part": number, "context": context, "key": words}
         result.append((part.operator, stage(verb, called="split", **settings)))
     return result
 
 
+def splittable(pipeline: Pipeline) -> Operator:
+    upstream = indexed_only("split", pipeline, "Split before it becomes a stream.")
+    for cause, refusal in _REFUSALS.items():
+        if cause in upstream.meta.lineage:
+            raise ValueError(f"split: {refusal}")
+    return upstream
+
+
 def _split(
     upstream: Operator, parts: list[float], key: jax.Array | None, context: int
 ) -> list[Part]:
-    lineage = upstream.meta.lineage
     if key is not None and context:
         raise ValueError(
             f"split: context={context} lends each part the rows just before it, but with a key "
             "the parts are not in order. Drop the key to split in time, or drop context."
         )
-    if key is not None and Lineage.LENDS in lineage:
+    if key is not None and Lineage.LENDS in upstream.meta.lineage:
         raise ValueError(
             "split: this dataset has look-back rows from an earlier part, and a key would deal "
             "them out as its own. Drop the key, or the context of the earlier split."
         )
-    for cause, refusal in _REFUSALS.items():
-        if cause in lineage:
-            raise ValueError(f"split: {refusal}")
-
     if key is not None:
         meta = derive("split", [upstream], gains=Lineage.REORDERED)
         return _cut_whole(FixedPermutation(meta, upstream, key), parts)
@@ -126,14 +130,24 @@ def _cut_each_series(
     lengths = segments.lengths - on_loan
     cuts = on_loan + _cuts_across_gaps(lengths, segments.begins_series, parts)
     _require_no_empty_part(parts, cuts)
+    piecewise, result = on_loan + _cuts(lengths, parts), []
+    for number, part in enumerate(parts_between(upstream, segments, cuts, context)):
+        bounds = (x[number : number + 2] * (x[number] < x[number + 1]) for x in (cuts, piecewise))
+        result.append(Part(part, not np.array_equal(*bounds)))
+    return result
+
+
+def parts_between(
+    upstream: Operator, segments: Segments, cuts: Integers, context: int
+) -> Iterator[Operator]:
+    """`cuts` has where each part's own rows begin in each segment, and then the segments' ends."""
 
     def part_of(positions: Integers) -> Integers:
         segment = segments.containing(positions)
         within = positions - segments.starts[segment]
         return sum((within >= cut[segment] for cut in cuts[1:-1]), np.zeros_like(positions))
 
-    require_rows_apart(upstream, part_of, len(parts))
-    piecewise, result = on_loan + _cuts(lengths, parts), []
+    require_rows_apart(upstream, part_of, len(cuts) - 1)
     for number, (own, stop) in enumerate(itertools.pairwise(cuts)):
         borrowed = np.minimum(own, context) if number else own
         # Where a part has no rows of its own, look-back would only be counted as data.
@@ -144,9 +158,7 @@ def _cut_each_series(
         gains = Lineage.LENDS if layout.look_back.any() else Lineage.NONE
         meta = derive("split", [upstream], size=layout.size, gains=gains, loses=Lineage.LENDS)
         part = SegmentSlices(meta, upstream, place(segments, first, stop - first, shift=1))
-        bounds = (x[number : number + 2] * (x[number] < x[number + 1]) for x in (cuts, piecewise))
-        result.append(Part(with_segments("split", part, layout), not np.array_equal(*bounds)))
-    return result
+        yield with_segments("split", part, layout)
 
 
 def _cut_whole(upstream: Operator, parts: list[float]) -> list[Part]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxflow.data.core import leaks
 from jaxflow.data.core.arguments import MAX_COUNT, flag, whole_number
+from jaxflow.data.core.arrays import require_row_count
 from jaxflow.data.core.index_tables import Integers
-from jaxflow.data.core.indexed import Operator, Plan, Request, Unary, segments_for
+from jaxflow.data.core.indexed import Operator, Padding, Plan, Request, Unary, segments_for
 from jaxflow.data.core.masked import pad
 from jaxflow.data.core.metadata import Lineage, Metadata, derive
 from jaxflow.data.core.pytree import pytree, static
@@ -24,25 +25,32 @@ from jaxflow.data.core.stream import (
     bound,
     derive_stream,
     gather,
+    indexed_only,
     int32,
     iota,
     require_buffer,
     tree_select,
 )
 from jaxflow.data.core.wide import u64
+from jaxflow.data.handles.encoding import PADDED_FORECASTS
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.ops.batch import stacked_marks, stacked_spec
 from jaxflow.data.ops.shared.placement import Placement, place
 
 
 class Shape(NamedTuple):
-    """With `context`, a window is cut in two there, and look-back stays before the cut."""
+    """With `context`, a window is cut in two there, and look-back stays before the cut.
+
+    With `min_context`, the part before the cut is padded on the left, and a window's position is
+    that of the cut.
+    """
 
     size: int
     shift: int
     stride: int = 1
     padded: bool = False
     context: int | None = None
+    min_context: int | None = None
 
     @property
     def span(self) -> int:
@@ -60,19 +68,26 @@ class Shape(NamedTuple):
         if self.context is None:
             spec = stacked_spec(element, self.size, self.padded)
         else:
-            spec = Spec.of((element.tree(self.context), element.tree(self.size - self.context)))
-            marks = marks, marks
+            is_masked = self.min_context is not None
+            past = stacked_spec(element, self.context, is_masked).tree()
+            spec = Spec.of((past, element.tree(self.size - self.context)))
+            marks = stacked_marks(upstream, is_masked), marks
         return {"spec": spec, "gains": gains, "marks": marks}
 
     def skipped(self, segments: Segments) -> Integers:
-        """How far into each segment its first window starts."""
+        """How far into each segment the position of its first window is."""
         if self.context is None:
             return np.zeros_like(segments.look_back)
+        if self.min_context is not None:
+            return np.maximum(segments.look_back, self.min_context)
         return np.maximum(segments.look_back - self.context, 0)
 
     def counts(self, segments: Segments) -> Integers:
         """How many windows each listed segment holds."""
-        spare = segments.lengths - self.skipped(segments) - (1 if self.padded else self.span)
+        needed = 1 if self.padded else self.span
+        if self.context is not None and self.min_context is not None:
+            needed -= self.context
+        spare = segments.lengths - self.skipped(segments) - needed
         return np.maximum(spare // self.shift + 1, 0)
 
     def over(self, segments: Segments) -> Segments:
@@ -93,21 +108,31 @@ class Windows(Unary):
     placement: Placement
     shape: Shape = static()
 
+    def rows(self, request: Request) -> Request:
+        """The run of each window."""
+        request, shape, xp = request.each(), self.shape, request.xp
+        start, edge = self.placement.find(request.index)
+        padding, last = None, xp.full_like(start, shape.size - 1, np.int32)
+        if shape.min_context is not None:
+            real = xp.minimum(start - edge, context := u64(shape.context or 0))
+            start, padding = start - real, Padding((context - real).astype(np.int32), last)
+        elif shape.padded:
+            steps = (edge - u64(1) - start) // u64(shape.stride)
+            last = xp.minimum(steps, u64(shape.size - 1)).astype(np.int32)
+            padding = Padding(xp.zeros_like(last), last)
+        return Request(start, request.epoch, shape.size, shape.stride, True, padding)
+
     def locate(self, request: Request) -> Plan:
-        request = request.each()
-        start, end = self.placement.find(request.index)
-        rows = Request(start, request.epoch, self.shape.size, self.shape.stride, True)
-        if not self.shape.padded:
-            return self.upstream.locate(rows), None
-        rows, last = rows.each(), end[..., None] - u64(1)
-        return self.upstream.locate(rows.at(rows.xp.minimum(rows.index, last))), rows.index <= last
+        rows = self.rows(request)
+        return self.upstream.locate(rows), rows.padding
 
     def assemble(self, plan: Plan, axes: int) -> Element:
-        rows, mask = plan
+        (rows, padding), context = plan, self.shape.context
         window = self.upstream.assemble(rows, axes + 1)
-        if self.shape.context is not None:
-            return cut(window, self.shape.context, axes)
-        return window if mask is None else pad(window, mask)
+        if context in (None, self.shape.size):
+            return window if padding is None else pad(window, padding.mask(self.shape.size))
+        past, future = cut(window, context, axes)
+        return past if padding is None else pad(past, padding.mask(context)), future
 
     def segments(self) -> Segments:
         return self.shape.over(self.upstream.segments())
@@ -136,7 +161,8 @@ def _on_indexed(upstream: Operator, verb: str, shape: Shape) -> Operator:
         endless=upstream.meta.endless and not ends,
         **shape.changes(upstream.meta, int(shape.counts(segments).max(initial=0))),
     )
-    placement = place(segments, shape.skipped(segments), shape.counts(segments), shape.shift)
+    layout = shape.skipped(segments), shape.counts(segments), shape.shift
+    placement = place(segments, *layout, gives_start=shape.min_context is not None)
     return Windows(meta, upstream, placement, shape)
 
 
@@ -198,6 +224,11 @@ def _on_stream(upstream: Stream, verb: str, shape: Shape) -> Stream:
 
 def _windows(upstream: Pipeline, verb: str, shape: Shape) -> Pipeline:
     leaks.require_windowable(verb, upstream.meta, is_forecast=shape.context is not None)
+    if shape.min_context is not None:
+        remedy = "Make the windows before it becomes a stream."
+        upstream = indexed_only(f"{verb} with min_context", upstream, remedy)
+    if shape.padded or shape.min_context is not None:
+        require_row_count(verb, shape.size)
     if isinstance(upstream, Stream):
         return _on_stream(upstream, verb, shape)
     return _on_indexed(upstream, verb, shape)
@@ -211,8 +242,17 @@ def sliding(upstream: Pipeline, size: Any, shift: Any, stride: Any, drop_remaind
     return windows, stage(verb, **counts, drop_remainder=drops)
 
 
-def forecast(upstream: Pipeline, context: Any, horizon: Any, shift: Any) -> Built:
+def forecast(upstream: Pipeline, context: Any, horizon: Any, shift: Any, min_context: Any) -> Built:
     verb, given = "forecast_windows", {"context": context, "horizon": horizon, "shift": shift}
     counts: Any = {name: whole_number(verb, name, x, minimum=1) for name, x in given.items()}
-    shape = Shape(counts["context"] + counts["horizon"], counts["shift"], context=counts["context"])
-    return _windows(upstream, verb, shape), stage(verb, **counts)
+    context, horizon, shift = counts.values()
+    if min_context is not None:
+        counts["min_context"] = min_context = whole_number(verb, "min_context", min_context, 1)
+        if min_context > context:
+            raise ValueError(
+                f"{verb}: min_context is {min_context}, but context is only {context}. Pass how "
+                f"many of those rows must be real, from 1 to {context}."
+            )
+    shape = Shape(context + horizon, shift, context=context, min_context=min_context)
+    stored = verb if min_context is None else PADDED_FORECASTS
+    return _windows(upstream, verb, shape), stage(stored, called=verb, **counts)

@@ -1,5 +1,6 @@
 """Every element of a finite pipeline, as NumPy arrays."""
 
+from collections.abc import Iterator
 from typing import cast
 
 import jax
@@ -8,8 +9,8 @@ import numpy as np
 from jaxflow._elementwise import is_key
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core.budget import BLOCK_BYTES
-from jaxflow.data.core.metadata import require_decoded
-from jaxflow.data.core.spec import Element
+from jaxflow.data.core.metadata import Metadata, require_decoded
+from jaxflow.data.core.spec import Array, Element
 from jaxflow.data.core.stream import Pipeline
 from jaxflow.data.ops.shared.in_order import as_stream
 from jaxflow.data.ops.sources import stored_rows
@@ -20,36 +21,44 @@ _MAX_BLOCK = 2**15
 
 
 def to_arrays(pipeline: Pipeline, sharding: jax.NamedSharding | None = None) -> Element:
-    meta = pipeline.meta
-    require_decoded("to_arrays", meta)
-    if is_tracing():
-        raise TypeError("to_arrays gives NumPy arrays. Inside jit, use ds.batch(len(ds))[0].")
-    if meta.endless:
-        raise ValueError("to_arrays: the dataset is endless. Limit it with take(n) or repeat(n).")
-    if any(map(is_key, jax.tree.leaves(meta.spec.tree()))):
-        raise TypeError(
-            f"to_arrays: the elements are {meta.spec}, and NumPy cannot hold a key. Map it to "
-            "its jax.random.key_data."
-        )
+    require_collectable("to_arrays", pipeline.meta, " Inside jit, use ds.batch(len(ds))[0].")
     if (rows := stored_rows(pipeline)) is not None:
         return rows
-    reader, spec, filled = (
-        cast(StreamReader, reader_for(as_stream(pipeline), sharding)),
-        meta.spec,
-        0,
-    )
     # The length of indexed data is known, so its result is never copied.
-    expected = reader_for(pipeline).length or 0
+    spec, expected, filled = pipeline.meta.spec, reader_for(pipeline).length or 0, 0
     columns = [np.empty((expected, *shape), dtype) for shape, dtype in spec.leaves]
-    state, count = reader.start(), (capacity := reader.capacity(BLOCK_BYTES, _MAX_BLOCK))
-    while count == capacity and filled < meta.size:
-        block, count, state = reader.pull(state, capacity, capacity)
-        reader.raise_faults("to_arrays", state)
-        for column, part in zip(columns, jax.device_get(jax.tree.leaves(block)), strict=True):
+    for count, parts in blocks("to_arrays", pipeline, sharding):
+        for column, part in zip(columns, parts, strict=True):
             if len(column) < filled + count:
                 column.resize((2 * filled + count, *column.shape[1:]), refcheck=False)
-            column[filled : filled + count] = part[:count]
+            column[filled : filled + count] = part
         filled += count
     for column in columns:
         column.resize((filled, *column.shape[1:]), refcheck=False)
     return jax.tree.unflatten(spec.structure, columns)
+
+
+def require_collectable(verb: str, meta: Metadata, inside_jit: str) -> None:
+    require_decoded(verb, meta)
+    if is_tracing():
+        raise TypeError(f"{verb} gives NumPy arrays.{inside_jit}")
+    if meta.endless:
+        raise ValueError(f"{verb}: the dataset is endless. Limit it with take(n) or repeat(n).")
+    if any(map(is_key, jax.tree.leaves(meta.spec.tree()))):
+        raise TypeError(
+            f"{verb}: the elements are {meta.spec}, and NumPy cannot hold a key. Map it to "
+            "its jax.random.key_data."
+        )
+
+
+def blocks(
+    verb: str, pipeline: Pipeline, sharding: jax.NamedSharding | None
+) -> Iterator[tuple[int, list[Array]]]:
+    """How many elements each block has, and its leaves."""
+    reader, done = cast(StreamReader, reader_for(as_stream(pipeline), sharding)), 0
+    state, count = reader.start(), (capacity := reader.capacity(BLOCK_BYTES, _MAX_BLOCK))
+    while count == capacity and done < pipeline.size:
+        block, count, state = reader.pull(state, capacity, capacity)
+        reader.raise_faults(verb, state)
+        yield count, [part[:count] for part in jax.device_get(jax.tree.leaves(block))]
+        done += count

@@ -55,19 +55,22 @@ def record_of(reader: Reader, held: Any, position: int, reads_host: bool = True)
 
 def _schedules(reader: Reader, position: int, held: Any) -> list[str | None]:
     """For each mix, a digest of the changes of weights that it has passed."""
-    mixes = (
-        x for x in reached(reader.pipeline, position, held) if isinstance(x[0], Mix | StreamMix)
-    )
-    return [mix.schedule.digest(count) for mix, count in mixes]
+    return [mix.schedule.digest(count) for mix, count in _mixes(reader, position, held)]
+
+
+def _mixes(reader: Reader, position: int, held: Any) -> list[tuple[Any, int]]:
+    nodes = reached(reader.pipeline, position, held)
+    return [(node, count) for node, count in nodes if isinstance(node, Mix | StreamMix)]
 
 
 def require_schedules(reader: Reader, contents: Contents, position: int, held: Any) -> None:
     own = _schedules(reader, position, held)
     if (own if any(own) else None) != contents.record.get("schedules"):
+        counts = " and ".join(f"{count:,}" for _, count in _mixes(reader, position, held))
         raise HandleError(
-            "The handle belongs to another pipeline: the weights of a mix differ at elements that "
-            f"came before the handle's position, {contents.position:,}, so its inputs would skip "
-            "or repeat rows. Keep the schedule as it was up to there, and change only later ones."
+            "The handle belongs to another pipeline: the weights of a mix differ within the first "
+            f"{counts} elements, which the handle has passed, so its inputs would skip or repeat "
+            "rows. Keep the schedule as it was up to there, and change only later ones."
         )
 
 

@@ -1,8 +1,9 @@
 """Reads a table's columns in one pass."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxflow.data.host.tables import labels, layout, numeric, rows, times
+from jaxflow.data.host.tables.labels import Labels
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.sql import CELL, Table
 
@@ -11,7 +12,7 @@ class Columns(NamedTuple):
     table: Table
     size: int
     numbers: dict[str, numeric.Numbers]
-    labels: dict[str, list[Any]]
+    labels: dict[str, Labels]
     """The categorical columns, and the group."""
     times: times.Times | None
 
@@ -34,11 +35,12 @@ def read(table: Table, options: Options) -> Columns:
     select = [
         f"({table.shape_check})::TINYINT",
         *(numeric.select(column, kinds[column], options) for column in chosen.values()),
-        *(labels.select(column, options) for column in labelled.values()),
         *(time.select.values() if time else ()),
+        *(labels.select(x, options) for x in labelled.values() if not x.is_text),
     ]
     shapes, *arrays = table.fetch(
         select,
+        [labels.select(x, options) for x in labelled.values() if x.is_text],
         missing=options.missing_marks,
         unlabelled=[text.strip() for text in options.missing],
         decimal=options.decimal,
@@ -46,14 +48,15 @@ def read(table: Table, options: Options) -> Columns:
         **(time.parameters if time else {}),
     )
     kept = rows.kept(table, shapes, options)
-    fetched = (array if len(kept) == len(array) else array[kept] for array in arrays)
+    fetched = (array if len(kept) == len(array) else array.take(kept) for array in arrays)
     numbers = {}
     for name, column in chosen.items():
         optional = options.columns is None
         if found := numeric.checked(table, column, kinds[column], next(fetched), kept, optional):
             numbers[name] = found
-    names = {name: labels.values(column, next(fetched)) for name, column in labelled.items()}
-    read_times = times.checked(table, time, list(fetched), kept) if time else None
+    read_times = time and times.checked(table, time, [next(fetched) for _ in time.select], kept)
+    texts_last = sorted(labelled.items(), key=lambda pair: pair[1].is_text)
+    names = {name: labels.encoded(name, column, next(fetched)) for name, column in texts_last}
     if is_csv and options.skip_rows is None:
         rows.require_no_totals(table, texts, {name: x.values for name, x in numbers.items()})
     return Columns(table, len(kept), numbers, names, read_times)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxflow.data.host.tables import sql, zones
+from jaxflow.data.host.tables import labels, sql, zones
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.sql import Column, Table
 
@@ -26,6 +26,7 @@ class _Shown:
     type: str | None = None
     """Set where the values are text that spells long numbers."""
     zone: Any = None
+    categories: tuple[Any, ...] | None = None
 
 
 def table(connection: Any, frame: Any, options: Options) -> Table:
@@ -47,7 +48,9 @@ def table(connection: Any, frame: Any, options: Options) -> Table:
         connection.register("frame", frame)
         for (number, own), column in zip(shown.items(), sql.described(result), strict=True):
             kind = own.type or column.type
-            columns[number] = Column(columns[number].name, column.sql, kind, zone=own.zone)
+            columns[number] = Column(
+                columns[number].name, column.sql, kind, zone=own.zone, categories=own.categories
+            )
     else:
         result.source = "range(1)"
     result.columns = sql.renamed(columns, names)
@@ -86,6 +89,8 @@ def _from_polars(frame: Any, options: Options) -> tuple[list[str], dict[int, _Sh
             shown[number] = _Shown(values.cast(polars.String), _INTEGERS)
         elif str(values.dtype) == "Float16":
             shown[number] = _Shown(values.cast(polars.Float32))
+        elif values.dtype == polars.Enum:
+            shown[number] = _Shown(values, categories=tuple(values.dtype.categories))
         else:
             shown[number] = _Shown(values, zone=zones.named(getattr(values.dtype, "time_zone", "")))
     return frame.columns, shown, polars.DataFrame({f"c{n}": x.values for n, x in shown.items()})
@@ -123,7 +128,16 @@ def _arrow_column(values: Any) -> _Shown:
         return _Shown(values.cast("string"), _FRACTIONS if kind.scale > 0 else _INTEGERS)
     if types.is_float16(kind):
         return _Shown(values.cast("float32"))
-    return _Shown(values, zone=zones.named(getattr(kind, "tz", "")))
+    zone = zones.named(getattr(kind, "tz", ""))
+    return _Shown(values, zone=zone, categories=ordered_categories(values))
+
+
+def ordered_categories(values: Any) -> tuple[Any, ...] | None:
+    """Those of an Arrow column, if it has any."""
+    if not getattr(values.type, "ordered", False):
+        return None
+    found = (x for chunk in values.chunks for x in chunk.dictionary.to_pylist())
+    return tuple(dict.fromkeys(map(labels.category, found)))
 
 
 def _from_pandas(frame: Any, options: Options) -> tuple[list[str], dict[int, _Shown], Any]:
@@ -136,6 +150,9 @@ def _from_pandas(frame: Any, options: Options) -> tuple[list[str], dict[int, _Sh
     for number, (_, values) in enumerate(frame.items()):
         if number in named or options.columns is None:
             own = _pandas_column(names[number], values, number in named, number in set_aside)
+            if own is not None and getattr(values.dtype, "ordered", False):
+                categories = tuple(map(labels.category, values.dtype.categories.tolist()))
+                own = dataclasses.replace(own, categories=categories)
             if own is not None:
                 shown[number] = own
     columns = {f"c{number}": _contiguous(own.values) for number, own in shown.items()}
@@ -175,7 +192,9 @@ def _pandas_column(name: str, values: Any, is_named: bool, is_set_aside: bool) -
         own = _arrow_column(values.array.__arrow_array__())
         array = pandas.arrays.ArrowExtensionArray(own.values)
         return dataclasses.replace(own, values=pandas.Series(array))
-    if isinstance(dtype, pandas.CategoricalDtype) and not _is_text(dtype.categories):
+    if isinstance(getattr(dtype, "categories", None), pandas.IntervalIndex):  # from pandas.cut
+        values = values.cat.rename_categories(str)
+    elif isinstance(dtype, pandas.CategoricalDtype) and not _is_text(dtype.categories):
         # A missing value would make floats of integers.
         values = values.astype(object) if values.hasnans else pandas.Series(np.asarray(values))
     elif isinstance(dtype, pandas.SparseDtype):
@@ -188,7 +207,10 @@ def _pandas_column(name: str, values: Any, is_named: bool, is_set_aside: bool) -
         return _objects(name, values, is_named, is_set_aside)
     if values.dtype.kind in "biuf":
         return _Shown(values)
-    return _Shown(values, zone=getattr(values.dtype, "tz", None)) if is_named else None
+    zone = getattr(values.dtype, "tz", None)
+    if is_named and zone is not None:  # DuckDB would drop the nanoseconds of a time with a zone.
+        values = values.dt.tz_convert(None)
+    return _Shown(values, zone=zone) if is_named else None
 
 
 def _objects(name: str, values: Any, is_named: bool, is_set_aside: bool) -> _Shown | None:
@@ -210,12 +232,28 @@ def _objects(name: str, values: Any, is_named: bool, is_set_aside: bool) -> _Sho
             )
     if not is_named:
         return None
+    if types and types <= {list, np.ndarray}:
+        return _lists(values, is_present)
     has_zones = all(issubclass(kind, datetime.datetime) for kind in types)
     own_zones = list(map(operator.attrgetter("tzinfo"), present)) if has_zones and types else [None]
     # DuckDB would convert every value to the type of a sample, and drop their offsets.
     if len(types) > 1 or own_zones.count(own_zones[0]) < len(own_zones):
         return _Shown(_as_text(values, is_present))
     return _Shown(values, zone=own_zones[0])
+
+
+def _lists(values: Any, is_present: Any) -> _Shown:
+    """NumPy's empty array is of floats, and would make floats of all the others."""
+    import pandas
+    import pyarrow
+
+    pairs = zip(values, is_present, strict=True)
+    items: Any = [(x if len(x) else []) if is_there else None for x, is_there in pairs]
+    try:
+        lists = pyarrow.array(items)
+    except (pyarrow.ArrowException, OverflowError):  # DuckDB joins arrays of several types.
+        return _Shown(values)
+    return _Shown(pandas.Series(pandas.arrays.ArrowExtensionArray(lists)))
 
 
 def _as_text(values: Any, is_present: Any) -> Any:

@@ -3,8 +3,8 @@
 import contextlib
 import datetime
 import decimal
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,19 @@ from jaxflow.data.host.tables.sql import CELL, Array, Column
 Vocabulary = tuple[Any, ...]
 
 
+class Labels(NamedTuple):
+    """One table's part of a column, as codes into some values."""
+
+    codes: Array
+    values: list[Any]
+    categories: Vocabulary | None
+
+
 def select(column: Column, options: Options) -> str:
     """NA may name a country, so among labels only the user's own spellings are missing."""
     if column.type != CELL:
-        return f"{column.sql}::VARCHAR" if _exceeds_double(column) else column.sql
+        as_text = column.is_text or _exceeds_double(column)
+        return f"{column.sql}::VARCHAR" if as_text else column.sql
     text = f"trim({column.sql})"
     return f"if(list_contains($unlabelled, {text}), '', {text})" if options.missing else text
 
@@ -26,15 +35,30 @@ def _exceeds_double(column: Column) -> bool:
     return column.type.startswith(("DECIMAL", "HUGEINT", "UHUGEINT")) and "[" not in column.type
 
 
-def values(column: Column, array: Any) -> list[Any]:
-    """What `select` fetched, as Python objects."""
+def encoded(name: str, column: Column, array: Any) -> Labels:
+    """What `select` fetched. Only distinct values become Python objects, if they can be told."""
+    import pyarrow
+
+    if column.is_text or array.dtype.kind in "biuf":
+        if not column.is_text:
+            array = pyarrow.chunked_array([pyarrow.array(array)])
+        array = array.dictionary_encode("encode").combine_chunks()
+        return Labels(array.indices.to_numpy(), array.dictionary.to_pylist(), column.categories)
     items = array.tolist()
     if column.type == "BLOB":
-        return [bytes(item) if item else None for item in items]
-    if _exceeds_double(column):
-        exact = {text: text and _number(text) for text in set(items)}
-        return list(map(exact.__getitem__, items))
-    return items
+        items = [bytes(item) if item else None for item in items]
+    try:
+        places = {item: place for place, item in enumerate(dict.fromkeys(items))}
+    except TypeError:
+        raise _unsortable(name, items) from None
+    values = [x and _number(x) for x in places] if _exceeds_double(column) else list(places)
+    codes = np.fromiter(map(places.__getitem__, items), np.int32, len(items))
+    return Labels(codes, values, column.categories)
+
+
+def category(value: Any) -> Any:
+    """A declared category as a label. Intervals, dates and the like are their text."""
+    return value if isinstance(value, str | bytes | int | float) else str(value)
 
 
 def _number(text: str) -> Any:
@@ -45,38 +69,67 @@ def _number(text: str) -> Any:
     return float(exact) if decimal.Decimal(repr(float(exact))) == exact else exact
 
 
-def coded(name: str, parts: list[list[Any]]) -> tuple[Array, Vocabulary]:
+def coded(name: str, parts: list[Labels]) -> tuple[Array, Vocabulary]:
     """Codes into the sorted values. A missing value is None, and comes last."""
-    items = parts[0] if len(parts) == 1 else [item for part in parts for item in part]
+    distinct = {value for part in parts for value in part.values}
     try:
-        distinct = set(items)
         present = sorted(x for x in distinct if x is not None and x != "" and x == x)
     except TypeError:
-        types = sorted({type(item).__name__ for item in items if item is not None})
-        raise ValueError(
-            f"column {name!r} holds values of type {' and '.join(types)}, which cannot be sorted "
-            "as labels. Convert it to text or to numbers, in every file."
-        ) from None
-    codes = dict.fromkeys(distinct, len(present)) | {x: code for code, x in enumerate(present)}
-    vocabulary = (*present, *[None] * (len(present) < len(distinct)))
-    return np.fromiter(map(codes.__getitem__, items), np.int32, len(items)), vocabulary
+        raise _unsortable(name, distinct) from None
+    places, vocabulary = {x: n for n, x in enumerate(present)}, tuple(present)
+    vocabulary += (None,) * (len(present) < len(distinct))
+    codes = [
+        np.array([places.get(x, len(present)) for x in part.values], np.int32)[part.codes]
+        for part in parts
+    ]
+    return codes[0] if len(codes) == 1 else np.concatenate(codes), vocabulary
+
+
+def _unsortable(name: str, items: Iterable[Any]) -> ValueError:
+    types = sorted({type(item).__name__ for item in items if item is not None})
+    return ValueError(
+        f"column {name!r} holds values of type {' and '.join(types)}, which cannot be sorted "
+        "as labels. Convert it to text or to numbers, in every file."
+    )
+
+
+def declared(parts: list[Labels], own: Vocabulary) -> Vocabulary | None:
+    """The ordered categories, if every table has some."""
+    orders = [part.categories for part in parts if part.categories is not None]
+    if len(orders) < len(parts):
+        return None
+    values = [value for order in sorted(orders, key=len, reverse=True) for value in order]
+    return tuple(dict.fromkeys([*values, *[None] * (None in own)]))
+
+
+def as_column(values: Vocabulary) -> Array:
+    """Numbers and times in their own dtype, and anything else as objects."""
+    result = np.fromiter(values, object, len(values))
+    types = set(map(type, values))
+    if types == {datetime.datetime}:
+        return result.astype("M8[us]")
+    if types in ({bool}, {float}) or (types == {int} and max(map(abs, values)) < 2**63):
+        return np.array(values)
+    return result
 
 
 def recoded(
     name: str, codes: Array, own: Vocabulary, given: Sequence[Any] | None
 ) -> tuple[Array, Vocabulary]:
-    """The same values as codes into the user's vocabulary, if there is one."""
+    """The same values as codes into a given vocabulary, in which `...` stands for any other."""
     if given is None:
         return codes, own
     places = {value: code for code, value in enumerate(given)}
     if absent := [value for value in own if value not in places]:
         places |= _across_types(absent, given)
-    if unknown := [value for value in own if value not in places]:
+    if (unknown := [value for value in own if value not in places]) and ... not in places:
         raise ValueError(
             f"column {name!r} holds {unknown!s:.200}, which its vocabulary {tuple(given)!s:.200} "
-            "lacks. Add them at the end of it, so that the other codes keep their meaning."
+            "lacks. Add them at the end of it, so that the other codes keep their meaning. To give "
+            "all such values one code, add ... there, as in [*vocabulary, ...]."
         )
-    return np.array([places[value] for value in own], np.int32)[codes], tuple(given)
+    table = np.array([places.get(value, places.get(...)) for value in own], np.int32)
+    return table[codes], tuple(given)
 
 
 def _across_types(values: list[Any], given: Sequence[Any]) -> dict[Any, int]:

@@ -64,14 +64,16 @@ def _of_width(
 
 
 def _is_filled(cells: list[str]) -> str:
-    return " OR ".join(f"trim({cell}, $spaces) > ''" for cell in cells)
+    """Trimming is slow, so the first character settles most rows."""
+    trimmed = " OR ".join(f"trim({cell}, $spaces) > ''" for cell in cells)
+    return f"CASE WHEN c0 >= '!' AND c0 < chr(127) THEN true ELSE {trimmed} END"
 
 
 def keep_empty_rows(table: Table) -> None:
     """Stops passing over rows that have every cell, but nothing in any, once the data begins."""
     if len(table.columns) > 1:
         filled = _is_filled(list(table.parameters["cells"]))
-        is_empty = (  # Trimming is slow, so the first character rules out most rows.
+        is_empty = (
             "CASE WHEN c0 < '!' OR starts_with(c0, chr(160)) "
             f"THEN {table.columns[-1].sql} IS NOT NULL AND ({filled}) IS NOT TRUE END"
         )

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxflow.data.core.arrays import copy_checked
+from jaxflow.data.core.documents import widest_type
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.sql import Array, Table
 
@@ -22,8 +24,17 @@ def read(tables: list[Table], options: Options) -> tuple[dict[str, Array], Array
         )
     parts = [_lists(table, names) for table in tables]
     lengths = np.concatenate([[0], *(lengths for _, lengths in parts)]).astype(np.int64)
-    values = {name: np.concatenate([own[name] for own, _ in parts]) for name in names}
+    values = {name: _joined(name, [own[name] for own, _ in parts]) for name in names}
     return values, np.cumsum(lengths)
+
+
+def _joined(name: str, parts: list[Array]) -> Array:
+    """A file of empty lists has no type of its own."""
+    parts = [part for part in parts if len(part)] or [np.zeros(0, np.int32)]
+    result = np.empty(sum(map(len, parts)), widest_type([part.dtype for part in parts]))
+    for part, end in zip(parts, np.cumsum(list(map(len, parts))), strict=True):
+        copy_checked(f"column {name!r}", part, result[end - len(part) : end])
+    return result
 
 
 def _lists(table: Table, names: list[str]) -> tuple[dict[str, Array], Array]:
@@ -36,7 +47,7 @@ def _lists(table: Table, names: list[str]) -> tuple[dict[str, Array], Array]:
                 f"{table.label}: column {column.name!r} has type {column.type}, and documents are "
                 "lists of numbers. Name only such lists in columns=, or none of them."
             )
-    found = table.as_arrow([f"{x.sql} AS x{n}" for n, x in enumerate(columns)])
+    found = table.as_arrow([column.sql for column in columns])
     values: dict[str, Array] = {}
     lengths: Any = None
     for name, column, lists in zip(names, columns, found.columns, strict=True):

@@ -17,6 +17,8 @@ class Options:
     categorical: Mapping[str, Sequence[Any] | None] = dataclasses.field(default_factory=dict)
     """The vocabulary of each, if the user gave one."""
     date_format: str | None = None
+    freq: Any = None
+    calendar: Sequence[str] = ()
     missing: Sequence[str] = ()
     decimal: str = "."
     thousands: str = ""

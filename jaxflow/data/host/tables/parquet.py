@@ -1,5 +1,6 @@
 """Opens Parquet files, with the columns that their folders' names hold."""
 
+import base64
 import dataclasses
 import glob
 import re
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxflow.data.host.tables import sql, zones
+from jaxflow.data.host.tables import frames, sql, zones
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.sql import Column, Table
 
@@ -52,16 +53,30 @@ def _table(table: Table, schema: list[tuple[str, bool]], options: Options) -> Ta
         _as_integers(column) if is_whole and column.type == "DOUBLE" else column
         for column, (_, is_whole) in zip(sql.described(table), schema, strict=True)
     ]
-    if isinstance(options.max_gap, str) and any("TIME ZONE" in column.type for column in columns):
+    if options.categorical or any(column.is_zoned for column in columns):
         query = "SELECT value FROM parquet_kv_metadata($path) WHERE key = 'ARROW:schema'"
         for (encoded,) in table.connection.execute(query, table.parameters).fetchall():
-            found = zones.in_arrow_schema(encoded)
-            columns = [
-                dataclasses.replace(column, zone=zones.named(found.get(name)))
-                for column, name in zip(columns, names, strict=True)
-            ]
+            columns = _with_arrow_types(table, columns, names, encoded)
     table.columns = sql.renamed(columns, names)
     return table
+
+
+def _with_arrow_types(
+    table: Table, columns: list[Column], names: list[str], encoded: bytes
+) -> list[Column]:
+    """Parquet itself stores no time zone, and no order among categories."""
+    import pyarrow.parquet
+
+    schema = pyarrow.ipc.read_schema(pyarrow.py_buffer(base64.b64decode(encoded)))
+    types, result = dict(zip(schema.names, schema.types, strict=True)), []
+    for column, name in zip(columns, names, strict=True):
+        zone, categories = zones.named(getattr(types.get(name), "tz", None)), None
+        # Other writers may store a column's dictionary in any order.
+        if getattr(types.get(name), "ordered", False) and schema.pandas_metadata:
+            with pyarrow.parquet.ParquetFile(table.label) as file:
+                categories = frames.ordered_categories(file.read([name]).column(0))
+        result.append(dataclasses.replace(column, zone=zone, categories=categories))
+    return result
 
 
 def _schemas(connection: Any, paths: list[str]) -> list[list[tuple[str, bool]]]:

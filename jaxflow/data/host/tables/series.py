@@ -1,12 +1,15 @@
-"""Joins tables, and arranges their rows into series."""
+"""Joins tables into the columns of series."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxflow.data.host.tables import columns, gaps, labels, numeric, times
+from jaxflow.data.host.tables import arrangement, calendar, columns, grid, labels, numeric, sorting
+from jaxflow.data.host.tables.arrangement import Arrangement
 from jaxflow.data.host.tables.columns import Columns
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.sql import Array, Table
@@ -14,52 +17,111 @@ from jaxflow.data.host.tables.sql import Array, Table
 _BY_FILE = "filename"
 
 
-class Arrangement(NamedTuple):
-    order: Array | None
-    """None if the rows are in order already."""
-    lengths: Array
-    """Of the segments."""
-    series: Array
-    """The number of the series that each segment is a piece of."""
-    times_repeat: bool = False
-    """Whether most rows share their time with another, and no group says why."""
-    calendar_gaps: bool = False
-
-
 class Series(NamedTuple):
     columns: dict[str, Array]
     arrangement: Arrangement
+    names: dict[str, Array]
+    """The group columns, with a row for each series."""
     vocabulary: dict[str, labels.Vocabulary]
     left_out: tuple[str, ...]
 
 
 def arranged(tables: Sequence[Table], options: Options) -> Series:
-    group = options.group
-    if group and _BY_FILE in group and all(x.name != _BY_FILE for x in tables[0].columns):
-        options = dataclasses.replace(options, group=[name for name in group if name != _BY_FILE])
+    group, options = options.group or (), _without_absent(tables, options)
     parts = [columns.read(table, options) for table in tables]
     parts = [part for part in parts if part.size] or parts[:1]  # A file with no rows has no types.
-    result = _numbers(parts)
+    numbers = _numbers(parts)
+    _require_columns(tables[0], [*numbers, *options.categorical], options)
     coded = {name: labels.coded(name, [x.labels[name] for x in parts]) for name in options.labels}
+    keys = {x: coded[x] if x in (options.group or ()) else _by_file(parts) for x in group}
+    rows = arrangement.of(parts, [codes for codes, _ in keys.values()], options)
+    firsts = rows.series_starts if rows.order is None else rows.order[rows.series_starts]
+    names = {k: labels.as_column(values)[codes[firsts]] for k, (codes, values) in keys.items()}
+    result = {name: sorting.taken(numbers.pop(name), rows.order) for name in list(numbers)}
+    coded = {x: (sorting.taken(coded[x][0], rows.order), coded[x][1]) for x in options.categorical}
+    clocks = [part.times for part in parts if part.times is not None]
+    if options.freq is not None and (filled := grid.of(rows, clocks, options)):
+        result = {name: _filled(name, x, filled, options) for name, x in result.items()}
+        coded = {name: _filled_labels(*each, rows, filled) for name, each in coded.items()}
+        rows = filled.arrangement
     vocabulary = {}
     for name, given in options.categorical.items():
+        if given is None:
+            given = labels.declared([part.labels[name] for part in parts], coded[name][1])
         result[name], vocabulary[name] = labels.recoded(name, *coded[name], given)
-    if not result:
-        names = [column.name for column in tables[0].columns]
+    if options.calendar and rows.times is not None:
+        result |= calendar.columns(rows.times, options.calendar)
+    return Series(result, rows, names, vocabulary, _left_out(parts, options))
+
+
+def _without_absent(tables: Sequence[Table], options: Options) -> Options:
+    """A vocabulary from training may name a column, such as the label, that new data lacks."""
+    group = options.group
+    if group and _BY_FILE in group and all(x.name != _BY_FILE for x in tables[0].columns):
+        group = [name for name in group if name != _BY_FILE]
+    categorical = {
+        name: given
+        for name, given in options.categorical.items()
+        if given is None or any(table.has(name) for table in tables)
+    }
+    return dataclasses.replace(options, group=group, categorical=categorical)
+
+
+def _require_columns(table: Table, chosen: list[str], options: Options) -> None:
+    if not chosen and not options.calendar:
+        names = [column.name for column in table.columns]
+        lists = [column.name for column in table.columns if column.type.endswith("]")]
+        remedy = "Pass categorical= for text, or delimiter= if the cells were not split."
         raise ValueError(
-            f"{tables[0].label} has no numeric column among {names!s:.300}. "
-            "Pass categorical= for text, or delimiter= if the cells were not split."
+            f"{table.label} has no numeric column among {names!s:.300}. "
+            + (f"To read lists as documents, pass columns={lists[:1]}." if lists else remedy)
         )
-    keys = [
-        coded[name][0]
-        if name in (options.group or ())
-        else np.repeat(np.arange(len(parts)), [part.size for part in parts])
-        for name in group or ()
-    ]
-    arrangement = _one_arrangement(parts, keys, options)
-    if arrangement.order is not None:
-        result = {name: values[arrangement.order] for name, values in result.items()}
-    return Series(result, arrangement, vocabulary, _left_out(parts, options))
+    if taken := [name for name in options.calendar if name in chosen]:
+        raise ValueError(
+            f"calendar would add a column {taken[0]!r}, but {table.label} has one already. Leave "
+            "it out of calendar=, or out of columns=."
+        )
+
+
+def _by_file(parts: list[Columns]) -> tuple[Array, labels.Vocabulary]:
+    """Each file is named by its path from the folder that they share."""
+    paths = [os.path.abspath(part.table.label) for part in parts]
+    folder = os.path.commonpath([os.path.dirname(path) for path in paths])
+    codes = np.repeat(np.arange(len(parts), dtype=np.int32), [part.size for part in parts])
+    return codes, tuple(os.path.relpath(path, folder) for path in paths)
+
+
+def _filled(name: str, values: Array, filled: grid.Grid, options: Options) -> Array:
+    times = filled.arrangement.times
+    if name == options.time and times is not None:
+        return times.values
+    if name in (options.group or ()):
+        return values[filled.sources]
+    if values.dtype.kind != "f":
+        floats = values.astype(jax.dtypes.canonicalize_dtype(np.float64))
+        with np.errstate(invalid="ignore"):
+            rounded = values[floats.astype(values.dtype) != values]
+        if len(rounded):
+            raise ValueError(
+                f"column {name!r} holds {rounded[0]}, which a float would round, and freq makes "
+                "floats of it for the missing rows. Pass it as categorical=, or leave it out of "
+                "columns=."
+            )
+        values = floats
+    values = values[filled.sources]
+    values[filled.added] = np.nan
+    return values
+
+
+def _filled_labels(
+    codes: Array, values: labels.Vocabulary, rows: Arrangement, filled: grid.Grid
+) -> tuple[Array, labels.Vocabulary]:
+    """A label that never changes within a series is static, and holds in its missing rows too."""
+    result = codes[filled.sources]
+    if (codes != codes[rows.series_starts].repeat(rows.series_lengths)).any():
+        values += (None,) * (None not in values)
+        result[filled.added] = len(values) - 1
+    return result, values
 
 
 def _left_out(parts: list[Columns], options: Options) -> tuple[str, ...]:
@@ -100,91 +162,3 @@ def _missing(part: Columns, name: str, holder: Columns) -> numeric.Numbers:
         f"{table.label} has the numeric columns {list(part.numbers)!s:.400}, without the "
         f"{name!r} of {holder.table.label}. Choose some with columns=."
     )
-
-
-def _one_arrangement(parts: list[Columns], groups: list[Array], options: Options) -> Arrangement:
-    """Dates may fit several readings, such as day first and month first. All must give the same."""
-    clocks = [part.times for part in parts if part.times is not None]
-    if not clocks:
-        order = _order(groups)
-        return _segments(order, _changes(groups, order, sum(part.size for part in parts)), None)
-    if other := next((x for x in clocks if x.is_clock != clocks[0].is_clock), None):
-        raise other.refuse(
-            0,
-            f"but {clocks[0].table.label} has {'numbers' if other.is_clock else 'dates'} there. "
-            "Give the time column one type in every file, or pass date_format=.",
-        )
-    gap = None if options.max_gap is None else gaps.parsed(options.max_gap, clocks[0])
-    first, *others = times.readings(clocks)
-    result = _in_time(clocks, first, groups, gap, options)
-    for reading in others:
-        differing = [n for n, x in enumerate(reading) if not np.array_equal(x, first[n])]
-        if differing and not _agree(result, _in_time(clocks, reading, groups, gap, options)):
-            part, place = clocks[differing[0]], first[differing[0]] != reading[differing[0]]
-            fields, examples = "the day or the month", "'%d/%m/%Y' or '%m/%d/%Y'"
-            if part.query.has_short_years:
-                fields = "the day, the month or the year"
-                examples = "'%d/%m/%y', '%m/%d/%y' or '%y/%m/%d'"
-            raise part.refuse(
-                place.argmax(),
-                f"which could have {fields} first, and that changes the order or the gaps. "
-                f"Pass date_format=, as in {examples}.",
-            )
-    return result
-
-
-def _agree(one: Arrangement, other: Arrangement) -> bool:
-    if one.order is None or other.order is None:
-        return one.order is other.order and np.array_equal(one.lengths, other.lengths)
-    return np.array_equal(one.order, other.order) and np.array_equal(one.lengths, other.lengths)
-
-
-def _in_time(
-    clocks: list[times.Times],
-    reading: list[Array],
-    groups: list[Array],
-    gap: gaps.Gap | None,
-    options: Options,
-) -> Arrangement:
-    time = reading[0] if len(reading) == 1 else np.concatenate(reading)
-    order = _order([*groups, time])
-    ordered, jumps = time if order is None else time[order], None
-    if gap is not None:
-        jumps = gaps.jumps(
-            ordered,
-            gap,
-            lambda at: gaps.local_times(clocks, time, at if order is None else order[at]),
-        )
-    return _segments(order, _changes(groups, order, len(time)), jumps)._replace(
-        times_repeat=options.group is None and _mostly_repeats(ordered),
-        calendar_gaps=gap is not None and gap.follows_calendar,
-    )
-
-
-def _order(keys: list[Array]) -> Array | None:
-    """Sorts by the first key, then by the next. Ties keep their order."""
-    if not any((key[1:] < key[:-1]).any() for key in keys):
-        return None
-    order = np.lexsort(keys[::-1])
-    return None if (order[1:] > order[:-1]).all() else order
-
-
-def _changes(groups: list[Array], order: Array | None, size: int) -> Array:
-    """Whether each row is the first of its series."""
-    starts = np.zeros(size, bool)
-    starts[:1] = True
-    for codes in groups:
-        starts[1:] |= np.diff(codes if order is None else codes[order]) != 0
-    return starts
-
-
-def _segments(order: Array | None, starts_series: Array, jumps: Array | None) -> Arrangement:
-    starts = np.flatnonzero(starts_series if jumps is None else starts_series | np.r_[False, jumps])
-    lengths = np.diff(starts, append=len(starts_series))
-    return Arrangement(order, lengths, np.cumsum(starts_series[starts]) - 1)
-
-
-def _mostly_repeats(ordered: Array) -> bool:
-    ties = ordered[1:] == ordered[:-1]
-    runs = np.count_nonzero(ties[1:] > ties[:-1]) + ties[:1].sum()
-    return bool(2 * (np.count_nonzero(ties) + runs) > len(ordered))

@@ -48,6 +48,16 @@ class Column:
     """Whether it holds unnamed row labels, which are read only if asked for."""
     zone: datetime.tzinfo | None = dataclasses.field(default=None, compare=False)
     """The time zone that it was saved with. DuckDB keeps only the instants."""
+    categories: tuple[Any, ...] | None = dataclasses.field(default=None, compare=False)
+    """Its possible values, if it was saved with an order among them."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.type in (CELL, "VARCHAR") or bool(re.fullmatch(r"ENUM\(.*\)", self.type, re.S))
+
+    @property
+    def is_zoned(self) -> bool:
+        return self.type in ("TIMESTAMP WITH TIME ZONE", "TIMESTAMPTZ_NS")
 
 
 @dataclasses.dataclass
@@ -67,8 +77,10 @@ class Table:
     def query(self, select: Sequence[str], rest: str = "", **parameters: Any) -> Any:
         return self.connection.execute(*self._statement(select, rest, parameters))
 
-    def as_arrow(self, select: Sequence[str]) -> Any:
-        text, parameters = self._statement(select, "", {})
+    def as_arrow(self, select: Sequence[str], **parameters: Any) -> Any:
+        named = [f"{expression} AS x{number}" for number, expression in enumerate(select)]
+        text, parameters = self._statement(named, "", parameters)
+        self.connection.abort()  # An earlier query may have rows that nobody has fetched.
         return self.connection.sql(text, params=parameters).to_arrow_table()
 
     def _statement(self, select: Sequence[str], rest: str, parameters: Any) -> tuple[str, Any]:
@@ -77,16 +89,33 @@ class Table:
         given = self.parameters | parameters
         return text, {k: given[k] for k in re.findall(r"\$(\w+)", code)}
 
-    def fetch(self, select: Sequence[str], **parameters: Any) -> list[Any]:
-        """An array for each expression, over the data rows. It is masked where that is NULL."""
-        named = [f"{expression} AS x{number}" for number, expression in enumerate(select)]
+    def fetch(
+        self, select: Sequence[str], texts: Sequence[str] = (), **parameters: Any
+    ) -> list[Any]:
+        """An array for each expression, over the data rows. It is masked where that is NULL.
+
+        Those of `texts` come last, as Arrow arrays, which hold no Python object for each row.
+        """
+        if not any(column.type == CELL for column in self.columns):
+            named = [f"{expression} AS x{number}" for number, expression in enumerate(select)]
+            arrays = list(self.query(named, **parameters).fetchnumpy().values())
+            return arrays + (self.as_arrow(texts, **parameters).columns if texts else [])
         try:
-            arrays = self.query(named, parallel=True, **parameters).fetchnumpy()
+            found = self.as_arrow([*select, *texts], parallel=True, **parameters)
         except Exception as error:
             if "parallel" not in str(error).partition("\n  file")[0]:
                 raise
-            arrays = self.query(named, **parameters).fetchnumpy()  # A quoted cell has a line break.
-        return [array[self.first_row :] for array in arrays.values()]
+            found = self.as_arrow(
+                [*select, *texts], **parameters
+            )  # A quoted cell has a line break.
+        arrays = found.slice(min(self.first_row, len(found))).columns
+        del found
+        for number in range(len(select)):
+            arrays[number] = _as_numpy(arrays[number])
+        return arrays
+
+    def has(self, name: str) -> bool:
+        return any(x.name.casefold() == folded(name) or x.alias == name for x in self.columns)
 
     def find(self, name: str) -> Column:
         found = (
@@ -104,7 +133,11 @@ class Table:
 
     def cell(self, column: Column, row: int) -> Any:
         # Python cannot hold a zoned time from DuckDB without pytz.
-        value = f"{column.sql}::VARCHAR" if "TIME ZONE" in column.type else column.sql
+        value = (
+            f"{column.sql}::VARCHAR"
+            if "TIME ZONE" in column.type or column.is_zoned
+            else column.sql
+        )
         found = self.query([value], f"LIMIT 1 OFFSET {self.first_row + int(row)}").fetchone()
         return found and found[0]
 
@@ -113,6 +146,12 @@ class Table:
             f"{self.label}: column {column.name!r}, data row {row + 1:,}, is "
             f"{self.cell(column, row)!r:.100}, {problem}"
         )
+
+
+def _as_numpy(numbers: Any) -> Array:
+    if not numbers.null_count:
+        return numbers.to_numpy()
+    return np.ma.array(numbers.fill_null(0).to_numpy().copy(), mask=numbers.is_null().to_numpy())
 
 
 def folded(name: str) -> str:

@@ -1,5 +1,6 @@
 """Reads a time column as numbers that sort."""
 
+import datetime
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxflow.data.core import zones
+from jaxflow.data.core.timeline import Timeline
 from jaxflow.data.host.tables import numeric
 from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.rows import SKIP
@@ -44,7 +47,8 @@ _SHORT_START = r"^\d\d?[-/.]\d"
 _SHORT_YEAR = r"\d\d?[-/. ]\w+[-/. ]\d\d(?!\d)"
 _QUARTER = r"(?i)^(?:(\d{4})[-/ :]?Q([1-4])|Q([1-4])[-/ ]?(\d{4}))$"
 _OFFSET = r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(?:[-+]\d\d(?::?\d\d)?|[A-Z][\w/+-]*)$"
-_LOCAL = "local"
+_NANOSECONDS = r":\d\d\.\d{6}(\d{1,3})"
+_LOCAL, _FINER = "local", "finer"
 
 
 class Query(NamedTuple):
@@ -52,7 +56,7 @@ class Query(NamedTuple):
     kind: numeric.Kind | None
     """None for dates and times, which are read as microseconds."""
     select: dict[str, str]
-    """SQL for each way to read the column, and for the local time if the text has offsets."""
+    """SQL for each way to read the column, and for any `Times.local` and `Times.finer`."""
     parameters: dict[str, Any]
     has_short_years: bool = False
 
@@ -67,6 +71,8 @@ class Times(NamedTuple):
     """Each way to read the column that fits every row."""
     local: Array | None
     """What the clock showed, for text with offsets."""
+    finer: Array | None
+    """The nanoseconds beyond each microsecond."""
 
     @property
     def is_clock(self) -> bool:
@@ -82,6 +88,9 @@ def query(table: Table, name: str, kinds: Mapping[Column, numeric.Kind], options
         return Query(
             column, kinds[column], {"": numeric.select(column, kinds[column], options)}, {}
         )
+    if column.type in ("TIMESTAMP_NS", "TIMESTAMPTZ_NS"):
+        coarse, fine = (f"epoch_{x}({column.sql}::TIMESTAMP_NS)" for x in ("us", "ns"))
+        return Query(column, None, {"": coarse, _FINER: f"{fine} - 1000 * {coarse}"}, {})
     if column.type.startswith(("TIME", "DATE", "INTERVAL")):
         return Query(column, None, {"": f"epoch_us({column.sql})"}, {})
     text = f"trim({column.sql}::VARCHAR)"  # Dates may be held as integers or categories.
@@ -89,7 +98,7 @@ def query(table: Table, name: str, kinds: Mapping[Column, numeric.Kind], options
     row = next(n for n in itertools.count() if n + 1 not in (options.skip_rows or ()))
     first = str(table.cell(column, row)).strip()
     without_offset = rf"regexp_replace({text}, '{_OFFSET}', '\1')"
-    needs_local = isinstance(options.max_gap, str) and re.search(_OFFSET, first)
+    needs_local = re.search(_OFFSET, first) and not re.search(r"[\d ][AP]M$", first)
     if (given := options.date_format) is not None:
         select, formats = {"": _parsed(text, "given")}, {"given": given}
         if needs_local and (local := re.sub(" ?%[zZ]$", "", given)) != given:
@@ -106,7 +115,11 @@ def query(table: Table, name: str, kinds: Mapping[Column, numeric.Kind], options
     else:
         select = {"": _unambiguous(column, first)}
         if needs_local:
-            select[_LOCAL] = f"epoch_us(try_cast({text} AS TIMESTAMP))"  # This ignores offsets.
+            # This cast ignores an offset, but fails at the name of a zone.
+            casts = (f"try_cast({x} AS TIMESTAMP)" for x in (text, without_offset))
+            select[_LOCAL] = f"epoch_us(coalesce({', '.join(casts)}))"
+        if re.search(r":\d\d\.\d", first):
+            select[_FINER] = f"rpad(regexp_extract({text}, '{_NANOSECONDS}', 1), 3, '0')::BIGINT"
     return Query(column, None, select, {"plain": _PLAIN, **_ORDERS}, has_short_years)
 
 
@@ -137,7 +150,7 @@ def _unambiguous(column: Column, first: str) -> str:
 def checked(table: Table, query: Query, arrays: list[Any], rows: Array) -> Times:
     """The readings that fit every row, of the arrays that `query` fetched."""
     fetched = dict(zip(query.select, arrays, strict=True))
-    local = fetched.pop(_LOCAL, None)
+    local, finer = fetched.pop(_LOCAL, None), fetched.pop(_FINER, None)
     unread = {
         name: np.flatnonzero(np.ma.getmaskarray(x) | np.isnan(np.ma.getdata(x)))
         for name, x in fetched.items()
@@ -156,7 +169,34 @@ def checked(table: Table, query: Query, arrays: list[Any], rows: Array) -> Times
         readings[""] = numeric.long_integers(table, query.column, rows)
     if local is not None:
         local = np.where(np.ma.getmaskarray(local), readings[""], np.ma.getdata(local))
-    return Times(table, query, rows, readings, local)
+    return Times(table, query, rows, readings, local, finer)
+
+
+def timeline(name: str, parts: Sequence[Times], reading: list[Array]) -> Timeline:
+    """One reading of all the tables' times."""
+    values = reading[0] if len(reading) == 1 else np.concatenate(reading)
+    if not parts[0].is_clock:
+        is_whole = all(x.query.kind == "int" for x in parts) and values.dtype.kind == "f"
+        is_whole = is_whole and (np.floor(values) == values).all()
+        return Timeline(name, values.astype(np.int64) if is_whole else values)
+    columns = [part.query.column for part in parts]
+    kind, unit = "m" if re.match(r"TIME(?!S)|INTERVAL", columns[0].type) else "M", "us"
+    if any(part.finer is not None and part.finer.any() for part in parts):
+        exact = [x * 1000 + _or_zero(part.finer) for part, x in zip(parts, reading, strict=True)]
+        values, unit = np.concatenate(exact), "ns"
+    values = values.view(f"{kind}8[{unit}]")
+    own_zones = [x.zone or (datetime.UTC if x.is_zoned else None) for x in columns]
+    if all(x.local is None for x in parts) and own_zones.count(own_zones[0]) == len(parts):
+        return Timeline(name, values, own_zones[0])
+    offsets = [
+        zones.offsets(x, zone or datetime.UTC) if part.local is None else part.local - x
+        for part, x, zone in zip(parts, reading, own_zones, strict=True)
+    ]
+    return Timeline(name, values, None, (np.concatenate(offsets) // zones.SECOND).astype(np.int32))
+
+
+def _or_zero(values: Array | None) -> Any:
+    return 0 if values is None else np.ma.getdata(values)
 
 
 def readings(parts: Sequence[Times]) -> list[list[Array]]:

@@ -94,7 +94,7 @@ class Packing(Step):
         return self
 
     def label(self, position: int) -> str:
-        return f"The packed row that ends in document {position:,} of its input"
+        return f"The packed row that ends in or before document {position:,} of its input"
 
 
 @pytree

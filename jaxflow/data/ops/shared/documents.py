@@ -1,5 +1,6 @@
 """Finds where the documents of `pack` or `pad` are, and what their tokens are."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxflow.data.core import planning, wide
-from jaxflow.data.core.arrays import is_concrete
+from jaxflow.data.core.arrays import copy_checked, is_concrete
 from jaxflow.data.core.documents import common_token, too_long_for
 from jaxflow.data.core.indexed import Operator, Source, is_lookup
 from jaxflow.data.core.masked import Masked
@@ -19,6 +20,8 @@ from jaxflow.data.host.arrow import ArrowRows
 from jaxflow.data.host.documents import Spans, token_of
 from jaxflow.data.ops import host_map, ragged
 from jaxflow.data.ops.shared.origins import index_arithmetic
+from jaxflow.data.ops.zip_datasets import StreamZip, Zip
+from jaxflow.errors import ReadError
 
 _MAX_EMPTY = 10_000
 
@@ -35,8 +38,8 @@ def located(verb: str, pipeline: Pipeline, length: int, too_long: str) -> Locate
         _require_fit(verb, pipeline, length)
     meta, document = pipeline.meta, pipeline.meta.spec.tree()
     if (extents := ragged.as_extents(pipeline)) is not None:
-        tokens = [token_of(source.values) for source in ragged.stores_of(extents)]
-        return Located(extents, common_token(verb, tokens), False)
+        stores = [source.values for source in ragged.stores_of(extents)]
+        return Located(extents, _stored_token(verb, stores), False)
     is_undecoded = Lineage.UNDECODED in meta.lineage
     is_padded = isinstance(document, Masked) and np.shape(document.mask) != ()
     if not is_undecoded and (
@@ -52,6 +55,21 @@ def located(verb: str, pipeline: Pipeline, length: int, too_long: str) -> Locate
     records = host_map.as_records(pipeline, of_any_shape=True)
     token = _host_token(verb, records)
     return Located(_with_views(records), token, True)
+
+
+def _stored_token(verb: str, stores: list[Any]) -> Spec:
+    """In 32 bits the common type may not hold every value, and compiled code could not say so."""
+    token = common_token(verb, list(map(token_of, stores)))
+    for store in stores:
+        for field, (_, dtype) in zip(jax.tree.leaves(store), token.leaves, strict=True):
+            if np.can_cast(field.dtype, dtype):
+                continue
+            if not is_concrete(field):
+                raise TypeError(
+                    f"{verb}: traced tokens are {field.dtype}. Convert them to {dtype}."
+                )
+            copy_checked(f"{verb}: a source", np.asarray(field), np.empty(field.shape, dtype))
+    return token
 
 
 def _padded_token(verb: str, spec: Spec) -> Spec:
@@ -71,9 +89,24 @@ def _padded_token(verb: str, spec: Spec) -> Spec:
 
 
 def _host_token(verb: str, records: Any) -> Spec:
-    """That of the sources if they all say, or else of the first document that has any tokens."""
+    """One that holds the tokens of each input, if several take turns."""
     if spans := _spans(records):
         return common_token(verb, [step.token for step in spans])
+    tokens, inputs = [_first_token(verb, records)], _taking_turns(records)
+    for each in inputs if inputs[1:] else ():
+        with contextlib.suppress(ValueError, ReadError):  # It may start with what is never picked.
+            tokens.append(_first_token(verb, each))
+    return common_token(verb, tokens)
+
+
+def _taking_turns(node: Any) -> list[Any]:
+    if not node.passes_records or isinstance(node, Zip | StreamZip):
+        return [node]
+    return [each for upstream in inputs_of(node) for each in _taking_turns(upstream)]
+
+
+def _first_token(verb: str, records: Any) -> Spec:
+    """That of the first document that has any tokens."""
     first = records.meta.spec.tree()
     first = first.value if isinstance(first, Masked) else first
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(first)}

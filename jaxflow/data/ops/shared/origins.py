@@ -18,6 +18,7 @@ from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
 from jaxflow.data.ops.select import Select
+from jaxflow.data.ops.shared.boundaries import ManySegments, OneSegment
 from jaxflow.data.ops.sources import Arrays
 from jaxflow.data.ops.zip_datasets import Zip
 
@@ -40,7 +41,7 @@ class Cached(Arrays):
 
 
 @pytree
-class _Probe(Source):
+class Probe(Source):
     """Stands in for a source. Its plan is the rows that would be read."""
 
     def locate(self, request: Request) -> Plan:
@@ -51,15 +52,17 @@ class _Probe(Source):
 
 
 def index_arithmetic(operator: Operator) -> Operator:
-    """The pipeline without its data and functions."""
+    """The pipeline without its data and functions. It has the same segments."""
     if isinstance(operator, Cached):
         return operator.origin
     if isinstance(operator, Source):
-        return _Probe(operator.meta, identity=operator.identity)
+        return Probe(operator.meta, identity=operator.identity)
     if isinstance(operator, Unary):
         upstream = index_arithmetic(operator.upstream)
-        moves_rows = type(operator).locate is not Unary.locate and operator.moves_rows
-        return dataclasses.replace(operator, upstream=upstream) if moves_rows else upstream
+        is_kept = type(operator).locate is not Unary.locate and operator.moves_rows
+        if isinstance(operator, OneSegment | ManySegments):  # A cache's origin has its own.
+            is_kept = not isinstance(operator.upstream, Cached)
+        return dataclasses.replace(operator, upstream=upstream) if is_kept else upstream
     operator = map_inputs(index_arithmetic, operator)
     if not isinstance(operator, Zip):
         return operator
@@ -71,12 +74,12 @@ def index_arithmetic(operator: Operator) -> Operator:
 def _reads(operator: Operator) -> Hashable:
     """Equal for pipelines that plainly read the same rows in the same order."""
     leaves, structure = jax.tree.flatten(operator)
-    return structure, *map(id, leaves), *(probe.identity.value for probe in _probes(operator))
+    return structure, *map(id, leaves), *(probe.identity.value for probe in probes_of(operator))
 
 
-def _probes(operator: Operator) -> list[_Probe]:
+def probes_of(operator: Operator) -> list[Probe]:
     """In the order in which their plans come."""
-    return [node for node in nodes_of(operator) if isinstance(node, _Probe)]
+    return [node for node in nodes_of(operator) if isinstance(node, Probe)]
 
 
 def require_rows_apart(
@@ -84,7 +87,7 @@ def require_rows_apart(
 ) -> None:
     """Raises if a source row is in two of `count` parts. `part_of` gives each position's part."""
     pipeline = index_arithmetic(whole)
-    probes = _probes(pipeline)
+    probes = probes_of(pipeline)
     uses = collections.Counter(probe.identity.value for probe in probes)
     doubles = any(isinstance(node, Select) and not node.is_distinct for node in nodes_of(pipeline))
     sizes = {x.identity.value: x.size for x in probes if doubles or uses[x.identity.value] > 1}
