@@ -7,6 +7,7 @@ validation:
 nav:
   - index.md
   - datasets.md
+  - series.md
   - streams.md
   - documents.md
   - files.md

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import packed_pipelines
+import pandas
 import pytest
 from helpers import assert_same
 
@@ -187,6 +188,9 @@ def sampled_pipelines():
     words = [{"text": f"mot n°{n}", "tokens": list(range(n % 7 + 1))} for n in range(100)]
     documents = data.from_ragged(rows.ravel()[:105], np.cumsum(np.arange(15))).shuffle(0)
     halves = data.from_arrays({"x": rows / 2, "ok": rows[:, 0] % 4 > 0})
+    series = data.from_segments(np.split(rows[:, 0], [3, 40]))
+    frame = pandas.DataFrame({"t": np.arange(100), "g": np.arange(100) % 7, "x": rows[:, 0]})
+    table = data.from_table(frame, time="t", group="g")
     return {
         "arrays": halves.shuffle(0),
         "cached": data.zip(halves, data.from_arrays(rows)).map(lambda x: x[1][0]).cache(),
@@ -196,6 +200,11 @@ def sampled_pipelines():
         "documents": data.mix([documents.repeat()] * 2, {0: [1, 0], 4: [1, 2]}).pack(
             8, whole_documents=True, too_long="truncate"
         ),
+        "series": series.split(last=4, context=2)[1]
+        .forecast_windows(3, 1, min_context=1)
+        .with_series(np.arange(3))
+        .sample(3, [1, 2, 5], per_series=True),
+        "times": table.split(at=30)[0].last_windows(2).sample(1),
     }
 
 

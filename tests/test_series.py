@@ -361,3 +361,22 @@ def test_new_data_under_a_training_vocabulary(form, tmp_path):
     ds = load(form, tmp_path, frame, categorical={k: [*x, ...] for k, x in vocabulary.items()})
     assert ds.to_arrays()["shop"].tolist() == [1, 2, 2]
     assert ds.vocabulary == {"shop": ("a", "b", ...)}
+
+
+def test_real_files_go_from_a_glob_to_forecasts(third_party_data):
+    paths = sorted((third_party_data / "data/nab").glob("*.csv"))
+    frames = {x.name: pd.read_csv(x, parse_dates=["timestamp"]) for x in paths}
+    ds = jf.data.from_csv(paths, time="timestamp", group="filename", calendar=["hour", "weekday"])
+    train, test = ds.split(at="2015-09-10", context=24)
+    stats, ends = train.series_stats(), ds.last_windows(24).index()
+    for number, (name, frame) in enumerate(frames.items()):
+        early = frame["value"][frame["timestamp"] < "2015-09-10"]
+        assert stats.mean["value"][number] == pytest.approx(early.mean(), rel=1e-5)
+        assert test.series["length"][number] == len(frame) - len(early)
+        assert (ends["filename"][number], ends["timestamp"][number]) == (
+            name,
+            frame["timestamp"].max(),
+        )
+    hourly = frames[name := "ambient_temperature_system_failure.csv"].set_index("timestamp")
+    filled = jf.data.from_csv(paths[0].with_name(name), time="timestamp", freq="1 hour")
+    np.testing.assert_allclose(filled.to_arrays()["value"], hourly.asfreq("h")["value"], rtol=1e-6)

@@ -36,13 +36,12 @@ def read(table: Table, options: Options) -> Columns:
         f"({table.shape_check})::TINYINT",
         *(numeric.select(column, kinds[column], options) for column in chosen.values()),
         *(time.select.values() if time else ()),
-        *(labels.select(x, options) for x in labelled.values() if not x.is_text),
+        *(labels.select(x) for x in labelled.values() if not x.is_text),
     ]
     shapes, *arrays = table.fetch(
         select,
-        [labels.select(x, options) for x in labelled.values() if x.is_text],
+        [labels.select(x) for x in labelled.values() if x.is_text],
         missing=options.missing_marks,
-        unlabelled=[text.strip() for text in options.missing],
         decimal=options.decimal,
         thousands=options.thousands,
         **(time.parameters if time else {}),
@@ -56,7 +55,9 @@ def read(table: Table, options: Options) -> Columns:
             numbers[name] = found
     read_times = time and times.checked(table, time, [next(fetched) for _ in time.select], kept)
     texts_last = sorted(labelled.items(), key=lambda pair: pair[1].is_text)
-    names = {name: labels.encoded(name, column, next(fetched)) for name, column in texts_last}
+    names = {
+        name: labels.encoded(name, column, next(fetched), options) for name, column in texts_last
+    }
     if is_csv and options.skip_rows is None:
         rows.require_no_totals(table, texts, {name: x.values for name, x in numbers.items()})
     return Columns(table, len(kept), numbers, names, read_times)

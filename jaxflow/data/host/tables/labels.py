@@ -12,6 +12,7 @@ from jaxflow.data.host.tables.options import Options
 from jaxflow.data.host.tables.sql import CELL, Array, Column
 
 Vocabulary = tuple[Any, ...]
+_SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
 class Labels(NamedTuple):
@@ -22,20 +23,15 @@ class Labels(NamedTuple):
     categories: Vocabulary | None
 
 
-def select(column: Column, options: Options) -> str:
-    """NA may name a country, so among labels only the user's own spellings are missing."""
-    if column.type != CELL:
-        as_text = column.is_text or _exceeds_double(column)
-        return f"{column.sql}::VARCHAR" if as_text else column.sql
-    text = f"trim({column.sql})"
-    return f"if(list_contains($unlabelled, {text}), '', {text})" if options.missing else text
+def select(column: Column) -> str:
+    return f"{column.sql}::VARCHAR" if column.is_text or _exceeds_double(column) else column.sql
 
 
 def _exceeds_double(column: Column) -> bool:
     return column.type.startswith(("DECIMAL", "HUGEINT", "UHUGEINT")) and "[" not in column.type
 
 
-def encoded(name: str, column: Column, array: Any) -> Labels:
+def encoded(name: str, column: Column, array: Any, options: Options) -> Labels:
     """What `select` fetched. Only distinct values become Python objects, if they can be told."""
     import pyarrow
 
@@ -43,7 +39,11 @@ def encoded(name: str, column: Column, array: Any) -> Labels:
         if not column.is_text:
             array = pyarrow.chunked_array([pyarrow.array(array)])
         array = array.dictionary_encode("encode").combine_chunks()
-        return Labels(array.indices.to_numpy(), array.dictionary.to_pylist(), column.categories)
+        values = array.dictionary.to_pylist()
+        if column.type == CELL:  # NA may name a country, so only the user's spellings are missing.
+            missing = {text.strip() for text in options.missing}
+            values = [None if x in missing else x for x in (x and x.strip(_SPACES) for x in values)]
+        return Labels(array.indices.to_numpy(), values, column.categories)
     items = array.tolist()
     if column.type == "BLOB":
         items = [bytes(item) if item else None for item in items]

@@ -4,6 +4,8 @@ import numpy as np
 
 from jaxflow.data.host.tables.sql import Array
 
+_SAMPLE = 1000
+
 
 def order(groups: list[Array], time: Array | None) -> Array | None:
     """Sorts by each group column and then by time. None if the rows are in that order already."""
@@ -29,30 +31,21 @@ def _by(keys: list[Array]) -> Array | None:
     """Sorts by the last key first, since each later sort keeps the order of its ties."""
     result = None
     for key in reversed(keys):
+        if result is None and not (key[1:] < key[:-1]).any():
+            continue
         for digit in _digits(key):
-            if ((digit := taken(digit, result))[1:] < digit[:-1]).any():
-                result = _stable(digit) if result is None else result.take(_stable(digit))
+            step = np.argsort(taken(digit, result), kind="stable")
+            result = step if result is None else result.take(step)
     return None if result is None or (result[1:] > result[:-1]).all() else result
 
 
 def _digits(key: Array) -> list[Array]:
-    """An integer key in parts that leave room for a row's number in 64 bits, lowest first."""
-    if key.dtype.kind not in "iu" or not len(key):
+    """An integer key in parts of 16 bits, lowest first. NumPy sorts those in linear time."""
+    if key.dtype.kind not in "iu" or key.itemsize <= 2:
         return [key]
-    room, digits = 64 - len(key).bit_length(), key.astype(np.uint64)
-    digits -= np.uint64(int(key.min()) % 2**64)
-    if not int(key.max()) - int(key.min()) >> room:
-        return [digits]
-    return [digits & np.uint64(2**room - 1), digits >> np.uint64(room)]
-
-
-def _stable(digit: Array) -> Array:
-    """NumPy sorts values many times as fast as it finds their order, so each carries its row."""
-    if digit.dtype != np.uint64:
-        return np.argsort(digit, kind="stable")
-    bits = len(digit).bit_length()
-    packed = digit << np.uint64(bits)
-    packed |= np.arange(len(digit), dtype=np.uint64)
-    packed.sort()
-    packed &= np.uint64(2**bits - 1)
-    return packed.view(np.int64)
+    rest = (key - key.min()).view(f"u{key.itemsize}")  # This wraps to the right value.
+    unit = np.gcd.reduce(rest[:: len(rest) // _SAMPLE + 1])  # such as the microseconds in a day
+    if unit > 1 and np.array_equal((whole := rest // unit) * unit, rest):
+        rest = whole
+    shifts = range(0, int(rest.max()).bit_length(), 16)
+    return [(rest >> shift if shift else rest).astype(np.uint16) for shift in shifts]
