@@ -18,6 +18,7 @@ SUITES = {
     "scaling": (None, "numpy"),
     "streams": (".venv-tensorflow", "grain"),
     "packing": (None, "grain"),
+    "shapes": (".venv-tensorflow", "tensorflow"),
     "series": (None, "polars"),
     "host": (".venv-tensorflow", "grain"),
     "cumprod": (".venv-tensorflow", "tensorflow"),

@@ -62,6 +62,30 @@ def shard_facts():
     return {"steps": steps, "element": int(element), "after": after.value.tolist()}
 
 
+def split_source():
+    """Rows that are split over both processes, beside the same rows replicated."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+    values = np.arange(1001)
+    whole, split = (
+        jf.data.from_arrays(values, sharding=x).sliding_window(300).shuffle(0).repeat().batch(4)
+        for x in (None, sharding)
+    )
+    placed = jax.make_array_from_callback((1000,), sharding, values[:1000].astype("i4").__getitem__)
+
+    def seen(ds):
+        total, state = jf.control.fold(lambda n, x: n + x.sum(), 0, ds.distribute(), steps=9)
+        dealt = next(iter(jf.data.MultiDeviceIterator(ds))).value
+        return int(total), ds.to_string_handle(state), dealt.tolist(), np.asarray(ds[5]).tolist()
+
+    rows = next(x for x in jax.tree.leaves(split) if x.size > 1000)
+    again = [jf.data.from_arrays(x).batch(4).distribute() for x in (placed, values[:1000])]
+    return {
+        "same": seen(split) == seen(whole),
+        "held": [int(shard.data[0]) for shard in rows.addressable_shards],
+        "stays": len({ds.to_string_handle(ds.init()) for ds in again}) == 1,
+    }
+
+
 def rows_read():
     """Which rows of a host source this process reads, and what the two then add up."""
     seen = []
@@ -195,6 +219,7 @@ def main(folder, port=None, process_id=None):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(process_id), coordinator_bind_address=address)
     report(**shard_facts())
+    report(**split_source())
     report(**mishaps())
     report(**rows_read())
     report(**host_streams())

@@ -20,7 +20,7 @@ def expected_elements(model):
 
 
 def check_values(ds, model):
-    """The quick part: one compilation."""
+    """The quick part."""
     expected = expected_elements(model)
     if model.is_stream:
         with pytest.raises(TypeError, match="stream"):
@@ -33,6 +33,9 @@ def check_values(ds, model):
         assert len(ds) == len(expected)
     if not model.is_stream:
         assert_same([ds[n] for n in range(len(expected))], expected)
+        # From Python the first elements are planned by NumPy, and under jit by JAX.
+        fetch = jax.jit(lambda ds, n: ds[n])
+        assert_same([fetch(ds, n) for n in range(len(expected))], expected)
     if not model.is_stream and "batched" not in model.tags:
         origins = [x.origin[0] for x in itertools.islice(model.generate(0), len(expected))]
         assert ds.take(len(expected)).index()["series"].tolist() == origins
@@ -41,7 +44,7 @@ def check_values(ds, model):
         assert ds.element_spec == spec
 
 
-def check_contract(ds, model):
+def check_contract(ds, model, devices=None):
     check_values(ds, model)
     expected, finite = expected_elements(model), not model.endless
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -50,7 +53,7 @@ def check_contract(ds, model):
             for check in (_python_loop, _eager_next, _jitted_next, _scan, _fold, _run)
         ]
     _resumes_at_every_cut(ds, expected, finite)
-    _deals_to_shards(ds, expected, finite)
+    _deals_to_shards(ds, expected, finite, devices or jax.devices()[:3])
     assert_same(_rows(ds.take(len(expected)).to_arrays(), len(expected)), expected)
     for end in ends:
         # A stream that has met its end may have passed over more than one that has yet to.
@@ -190,12 +193,12 @@ def _resumes_at_every_cut(ds, expected, finite):
         next(whole, None)
 
 
-def _deals_to_shards(ds, expected, finite):
-    it = jf.data.MultiDeviceIterator(ds, jax.devices()[:3])
-    rounds = -(-len(expected) // 3)
+def _deals_to_shards(ds, expected, finite, devices):
+    it = jf.data.MultiDeviceIterator(ds, devices)
+    rounds = -(-len(expected) // len(devices))
     steps = list(it if finite else itertools.islice(it, rounds))
     assert len(steps) == rounds
-    dealt = [row for step in steps for row in _rows(step, 3)]
+    dealt = [row for step in steps for row in _rows(step, len(devices))]
     # `padded` of one element, less its leading axis, is that element under a true mask.
     wanted = [_rows(padded([Item(x)], 1), 1)[0] for x in expected]
     assert_same(dealt[: len(expected)], wanted)

@@ -29,8 +29,8 @@ def test_missing_days_become_rows(form, zone, tmp_path):
         np.testing.assert_allclose(got[name], expected[name], rtol=1e-6)
     assert got["weekday"].tolist() == expected["day"].dt.day_of_week.tolist()
     for name in options["categorical"]:
-        labels = [ds.vocabulary[name][code] or "-" for code in got[name]]
-        assert labels == expected[name].fillna("-").tolist()
+        labels = [ds.vocabulary[name][code] for code in got[name]]
+        assert labels == expected[name].ffill().tolist()
 
 
 def local(start, freq, zone, count=40):
@@ -94,14 +94,14 @@ def test_the_calendar_is_that_of_the_clock_in_the_text(spelling):
     ],
 )
 def test_a_numeric_grid(times, freq, grid):
-    ds = from_table(pd.DataFrame({"t": times, "x": 1}), time="t", freq=freq, columns=["t", "x"])
-    np.testing.assert_allclose([ds.index()["t"], ds.to_arrays()["t"]], [grid, grid], rtol=1e-6)
+    ds = from_table(pd.DataFrame({"t": times, "x": 1}), time="T", freq=freq, columns=["t", "x"])
+    np.testing.assert_allclose([ds.index()["T"], ds.to_arrays()["t"]], [grid, grid], rtol=1e-6)
 
 
 def test_long_gaps_stay_open():
-    frame = pd.DataFrame({"t": [0, 2, 10**9, 10**9 + 3], "x": 1.0})
+    frame = pd.DataFrame({"t": [0, 2, 10**9 + 0.5, 10**9 + 3.5], "x": 1.0})
     ds = from_table(frame, time="t", freq=1, max_gap=5)
-    assert (ds.sliding_window(3).index()["t"] % 10**9).tolist() == [2, 2, 3]
+    assert (ds.sliding_window(3).index()["t"] % 10**9).tolist() == [2, 2.5, 3.5]
 
 
 HOURS = [f"2024-01-01 {hour:02}:00" for hour in range(6)]
@@ -117,6 +117,8 @@ HOURS = [f"2024-01-01 {hour:02}:00" for hour in range(6)]
         ("9024-01-01 02:00", {"max_gap": "9000 years"}, "data row 3, .* limit is 10,000,000"),
         (HOURS[2], {"freq": "1 month"}, "off the grid"),
         (HOURS[2], {"freq": "1M"}, "freq is '1M'"),
+        (HOURS[2], {"freq": "1m"}, "minutes or months"),
+        (HOURS[2], {"freq": "1mo"}, "off the grid"),
         (HOURS[2], {"freq": "0 days"}, "above zero"),
         (HOURS[2], {"freq": 3}, "freq is 3"),
         (HOURS[2], {"calendar": "week"}, "calendar has 'week'"),
@@ -130,3 +132,9 @@ def test_what_fits_no_grid_is_named(stray, options, message, tmp_path):
     (path := tmp_path / "a.csv").write_text("".join(["t,hour,id\n", *rows]))
     with pytest.raises(ValueError, match=message):
         jf.data.from_csv(path, **{"time": "t", "freq": "1 hour", "columns": "hour"} | options)
+
+
+def test_a_file_with_no_rows(tmp_path):
+    (path := tmp_path / "a.csv").write_text("t,g,x\n")
+    options = {"freq": "1 day", "max_gap": "9 days", "calendar": "hour"}
+    assert jf.data.from_csv(path, time="t", group="g", **options).to_arrays()["hour"].shape == (0,)

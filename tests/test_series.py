@@ -183,8 +183,8 @@ def test_statistics_of_any_element():
     ]
     ds = from_segments(trees).map(lambda x: x | {"big": x["id"] > 2**30 + 4})
     stats = ds.series_stats()
-    assert_same(stats.max["id"], np.array([2**30 + 5, 0, 2**30 + 3], np.int32))
-    assert_same(stats.min["big"], np.array([True, False, False]))
+    assert_same(stats.max["id"], np.array([2**30 + 5, -(2**31), 2**30 + 3], np.int32))
+    assert_same(stats.min["big"], np.array([True, True, False]))
     assert stats.std["id"][::2].tolist() == [0, 0]
     np.testing.assert_allclose(stats.std["m"][2], trees[2]["m"].astype(float).std(0), rtol=1e-6)
     assert ds.last_windows(4).series_stats().count["id"].tolist() == [
@@ -208,7 +208,9 @@ def test_a_file_names_its_series(tmp_path):
     for name in "a/x.csv", "b/x.csv":
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text("t,v\n2,1\n1,1\n")
-    ds = jf.data.from_csv(tmp_path / "*/x.csv", time="t", group="filename")
+    (tmp_path / "a/empty.csv").write_text("t,v\n")
+    ds = jf.data.from_csv(tmp_path / "*/*.csv", time="t", group="filename")
+    assert ds.series["length"].tolist() == [0, 2, 2]
     assert {k: x.tolist() for k, x in ds.index().items()} == {
         "filename": ["a/x.csv", "a/x.csv", "b/x.csv", "b/x.csv"],
         "t": [1, 2, 1, 2],
@@ -380,3 +382,10 @@ def test_real_files_go_from_a_glob_to_forecasts(third_party_data):
     hourly = frames[name := "ambient_temperature_system_failure.csv"].set_index("timestamp")
     filled = jf.data.from_csv(paths[0].with_name(name), time="timestamp", freq="1 hour")
     np.testing.assert_allclose(filled.to_arrays()["value"], hourly.asfreq("h")["value"], rtol=1e-6)
+
+
+def test_no_cut_falls_among_rows_that_are_out_of_order():
+    ds = from_table(pd.DataFrame({"t": np.array([1, 5, 2, 2000], "M8[ns]"), "x": 1.0}), time="t")
+    assert len(ds.split(at=np.datetime64(1, "us"))[0]) == 3
+    with pytest.raises(ValueError, match="Sort the table by 't'"):
+        ds.split(at=np.datetime64(4, "ns"))

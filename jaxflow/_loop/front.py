@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,14 +26,26 @@ _NAMED_AXIS = "NamedAxisEffect"
 _REPEATABLE = {_NAMED_AXIS, "DebugEffect"}
 
 
+class Steps(NamedTuple):
+    """How many steps a loop will take, where that is known when it starts.
+
+    On a GPU the host waits for the device at every step of a loop whose length XLA does not know.
+    So there these steps are taken `at_once` at a time, by a loop of that constant length.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    at_once: int
+
+
 def loop(
     cond: Callable[[Carry], Any],
     body: Callable[[Carry], Carry],
     init: Carry,
     bound: int | None = None,
+    steps: Steps | None = None,
 ) -> Carry:
     """`lax.while_loop`, differentiable. `bound` promises a number of steps, to save memory."""
-    return _call(cond, body, init, bound, None, is_users=False)[0]
+    return _call(cond, body, init, bound, None, is_users=False, steps=steps)[0]
 
 
 def users_loop(
@@ -50,6 +62,7 @@ def _call(
     bound: int | None,
     limit: int | None,
     is_users: bool,
+    steps: Steps | None = None,
 ) -> tuple[Any, Any]:
     if is_debugging():
         with contextlib.suppress(jax.errors.TracerBoolConversionError):
@@ -81,7 +94,7 @@ def _call(
         run = _run.jitted(step, test.program)
     else:
         test, step = map(unshared_closure_of, (tested, stepped))
-        run = _run.function
+        run = functools.partial(_run.function, steps=steps)
     leaves, finished = run(step, test, depth_for(bound), limit, leaves)
     return jax.tree.unflatten(structure, leaves), finished
 
@@ -119,7 +132,12 @@ def _carried(stepped: Any, size: int) -> tuple[int, ...]:
 
 @bounded_jit(2, 3)
 def _run(
-    stepped: Closure, tested: Closure, depth: int, limit: int | None, leaves: list[Any]
+    stepped: Closure,
+    tested: Closure,
+    depth: int,
+    limit: int | None,
+    leaves: list[Any],
+    steps: Steps | None = None,
 ) -> tuple[list[Any], jax.Array | None]:
     test, plain = tested.program.jaxpr, stepped.program.jaxpr
     size, split = len(leaves), len(leaves) + len(tested.constants)
@@ -141,17 +159,40 @@ def _run(
     replayable = all(type(effect).__name__ in _REPEATABLE for effect in effects)
     inputs = [jax.lax.stop_gradient(x) if replayable else x for x in arguments]
     counting, inputs = _counting(forward, cond, inputs)
-    carry = jax.lax.while_loop(
-        lambda carry: goes_on(put(inputs, carry)),
-        lambda carry: counting.step(put(inputs, carry)),
-        pick(inputs, counting.carried),
-    )
+    carry = _looped(goes_on, counting, inputs, steps)
     count = carry.pop(end)
     finished = None if limit is None else ~cond(put(inputs, carry))
     if replayable:
         named = frozenset(x for x in plain.effects if type(x).__name__ == _NAMED_AXIS)
         carry |= with_derivative(carry, body, named, depth, count, arguments)
     return put(arguments, carry)[:size], finished
+
+
+def _looped(goes_on: Condition, body: Body, inputs: Arguments, steps: Steps | None) -> Any:
+    """The last of the inputs counts the steps."""
+    first = pick(inputs, body.carried)
+
+    def step(carry: LeavesByIndex) -> LeavesByIndex:
+        return body.step(put(inputs, carry))
+
+    def one_by_one(carry: LeavesByIndex) -> LeavesByIndex:
+        return jax.lax.while_loop(lambda carry: goes_on(put(inputs, carry)), step, carry)
+
+    if steps is None or steps.at_once < 2:
+        return one_by_one(first)
+
+    def in_blocks(carry: LeavesByIndex) -> LeavesByIndex:
+        whole = jax.lax.while_loop(
+            lambda carry: carry[len(inputs) - 1] <= steps.count - steps.at_once,
+            lambda carry: jax.lax.scan(lambda x, _: (step(x), None), carry, length=steps.at_once)[
+                0
+            ],
+            carry,
+        )
+        return one_by_one(whole)
+
+    step = jax.jit(step)  # It is then traced once for all three loops.
+    return jax.lax.platform_dependent(first, cuda=in_blocks, rocm=in_blocks, default=one_by_one)
 
 
 def _counting(body: Body, cond: Condition, arguments: Arguments) -> tuple[Body, list[jax.Array]]:

@@ -10,33 +10,48 @@ from jaxflow.data._dataset import Dataset, assembled, reader_of
 from jaxflow.data.core.arguments import whole_number
 from jaxflow.data.core.spec import Element
 from jaxflow.data.handles.recipe import Built, source_stage, stage, vocabulary_of, with_catalog
+from jaxflow.data.ops import array_sources, sources, zip_datasets
 from jaxflow.data.ops import concatenate as concatenating
 from jaxflow.data.ops import mix as mixing
-from jaxflow.data.ops import sources, zip_datasets
 from jaxflow.data.ops import unfold as unfolding
 
 
-def from_arrays(tree: Element) -> Dataset:
+def from_arrays(tree: Element, *, sharding: jax.NamedSharding | None = None) -> Dataset:
     """The rows along axis 0 of an array, or of a pytree of arrays of one length.
 
-    NumPy arrays are copied to the device once. Unless x64 is on, 64-bit values are narrowed to
-    32 bits, and refused if one does not fit.
+    Args:
+        tree: The arrays. NumPy arrays are copied to the device once. Unless x64 is on, 64-bit
+            values are narrowed to 32 bits.
+        sharding: Splits the rows over the memory of those devices, at any length. A JAX array whose
+            rows are split already stays so.
+
+    Raises:
+        ValueError: If the lengths differ, or narrowing would change an integer or merge ids.
 
     >>> ds = jf.data.from_arrays({"x": np.eye(3), "label": np.array([7, 8, 9])})
     >>> len(ds), int(ds[-1]["label"])
     (3, 9)
     """
-    return _source("from_arrays", [tree])
+    return _source("from_arrays", [tree], sharding)
 
 
-def from_segments(trees: Iterable[Element]) -> Dataset:
+def from_segments(
+    trees: Iterable[Element], *, sharding: jax.NamedSharding | None = None
+) -> Dataset:
     """The rows of many series, of any lengths. Windows never cross one, and `split` cuts each.
+
+    Args:
+        trees: An array, or a pytree of arrays, for each series. They are joined into one source.
+        sharding: Splits the joined rows over the memory of those devices.
+
+    Raises:
+        ValueError: If the series differ in anything but their length.
 
     >>> ds = jf.data.from_segments([np.array([1, 2, 3]), np.array([10, 20])])
     >>> [window.tolist() for window in ds.sliding_window(2)]
     [[1, 2], [2, 3], [10, 20]]
     """
-    return _source("from_segments", listed("from_segments", "series", trees))
+    return _source("from_segments", listed("from_segments", "series", trees), sharding)
 
 
 def range(n: int) -> Dataset:
@@ -98,11 +113,11 @@ def unfold(f: Callable[[Any], tuple[Any, Element]], init: Any) -> Dataset:
     return assembled(stream, (last,))
 
 
-def _source(verb: str, trees: list[Element]) -> Dataset:
+def _source(verb: str, trees: list[Element], sharding: Any) -> Dataset:
     parts = jax.tree.leaves(trees, is_leaf=lambda part: isinstance(part, Dataset))
     if any(isinstance(part, Dataset) for part in parts):
         raise TypeError(f"{verb}: got a Dataset. Pass arrays; zip and concatenate join datasets.")
-    source, catalog = sources.arrays(verb, trees)
+    source, catalog = array_sources.build(verb, trees, sharding)
     return assembled(source, (with_catalog(source_stage(verb, source), catalog),))
 
 

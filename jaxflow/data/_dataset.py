@@ -257,14 +257,16 @@ class Dataset:
     def distribute(self, sharding: jax.NamedSharding | None = None) -> "Dataset":
         """The same elements as global arrays, with axis 0 split over all devices or as given.
 
-        The sources are replicated, and each device reads its own rows. Handles do not record the
-        sharding, so a job can continue on any number of devices.
+        The sources are replicated, unless they were split, and each device reads its own rows.
+        Handles do not record the sharding, so a job can continue on any number of devices.
 
         >>> batch = jf.data.range(64).batch(16).distribute()[1]
         >>> batch.shape, batch.addressable_shards[0].data.tolist()  # on 8 devices
         ((16,), [16, 17])
         """
-        return assembled(self._pipeline, self._recipe, distribute.checked_sharding(sharding))
+        return assembled(
+            self._pipeline, self._recipe, distribute.checked_sharding(sharding, self._pipeline)
+        )
 
     # Grouping
 

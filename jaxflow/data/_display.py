@@ -1,6 +1,8 @@
 """A dataset as a table of its stages. It is made from shapes alone, and reads no data."""
 
+import collections
 import dataclasses
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -33,12 +35,16 @@ def caption(pipeline: Pipeline, sharding: Any) -> str:
 
 def summary(pipeline: Pipeline) -> str:
     arrays = {id(x): x for x in jax.tree.leaves(pipeline) if hasattr(x, "dtype")}.values()
-    held = _amount(Spec.of(list(arrays)).nbytes)
     placed = [x for x in arrays if isinstance(x, jax.Array) and is_concrete(x)]
-    devices = {device for array in placed for device in array.sharding.device_set}
-    where = str(*devices) if len(devices) == 1 else f"each of {len(devices)} devices"
-    length = _length(pipeline.meta, isinstance(pipeline, Stream))
-    holding = f", holding {held} on {where}" * bool(devices)
+    held = collections.Counter[Any]()
+    for array in placed:
+        nbytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        held.update(dict.fromkeys(array.sharding.device_set, nbytes))
+    length, holding = _length(pipeline.meta, isinstance(pipeline, Stream)), ""
+    if held:
+        most, least = _amount(max(held.values())), _amount(min(held.values()))
+        where = str(*held) if len(held) == 1 else f"each of {len(held)} devices"
+        holding = f", holding {most if most == least else f'{least} to {most}'} on {where}"
     return f"{length} x {_element(pipeline.meta, 400)}{holding}"
 
 

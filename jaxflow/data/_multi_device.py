@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxflow._tracing import is_tracing
 from jaxflow.data import _display
@@ -14,12 +13,13 @@ from jaxflow.data.core import ends
 from jaxflow.data.core.arguments import MAX_COUNT, whole_number
 from jaxflow.data.core.placing import replicate
 from jaxflow.data.core.spec import Element, spec_mismatch
-from jaxflow.data.devices.sharder import Sharder, by_shard, local_shards, require_type
+from jaxflow.data.devices.sharder import Sharder, by_shard, local_shards, placed, require_type
 from jaxflow.data.devices.state import Positions, ShardState
 from jaxflow.data.handles import encoding
 from jaxflow.data.handles.changes import Changed, checked_changes
 from jaxflow.data.handles.recipe import Recipe, stage
 from jaxflow.data.read import storing
+from jaxflow.data.read.base import answer
 from jaxflow.data.read.iterator import Iterator, refuse_in_trace
 from jaxflow.data.read.kinds import reader_for
 from jaxflow.errors import HandleError, StaleIncarnationError
@@ -48,7 +48,7 @@ class MultiDeviceIterator:
                 f"{verb}: devices is {list(chosen)}. Name each device once, and at least "
                 "one of this process."
             )
-        self._sharder = Sharder(reader_for(replicate(ds._pipeline, by_shard(chosen))), chosen)
+        self._sharder = Sharder(reader_for(placed(ds._pipeline, chosen)), chosen)
         recipe = (*ds._recipe, stage("shards", count=len(chosen)))
         self._recipe: Recipe = replicate(recipe, by_shard(chosen))
 
@@ -104,7 +104,7 @@ class MultiDeviceIterator:
         if is_tracing():
             self._sharder.require_state("done", state)
             return self._sharder.finished(state).all()
-        return jax.device_put(np.bool_(self._sharder.has_ended(state)))
+        return answer(self._sharder.has_ended(state))
 
     def iterate(self, state: ShardState | None = None) -> Iterator:
         """A Python iterator over the results of `next`; its `.state` is the position consumed."""

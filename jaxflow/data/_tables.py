@@ -15,7 +15,7 @@ from jaxflow.data.host.paths import Paths, common_folder, files
 from jaxflow.data.host.tables import frames, layout, lists, parquet, series, sql
 from jaxflow.data.host.tables.calendar import FEATURES
 from jaxflow.data.host.tables.options import Options
-from jaxflow.data.ops import sources
+from jaxflow.data.ops import array_sources
 
 Names = str | Sequence[str]
 Categorical = Names | Mapping[str, Sequence[Any]]
@@ -221,9 +221,10 @@ def _dataset(verb: str, options: Options, tables: Callable[[Any], list[sql.Table
     rows = result.arrangement
     segments = Segments.of(rows.lengths, series=rows.series)
     lineage = Lineage.TIMES_REPEAT if rows.times_repeat else Lineage.NONE
-    source, catalog = sources.arrays(verb, [result.columns], segments, lineage)
-    lengths = rows.series_lengths if options.group else catalog.lengths
-    catalog = dataclasses.replace(catalog, lengths=lengths, names=result.names, times=rows.times)
+    source, catalog = array_sources.build(verb, [result.columns], None, segments, lineage)
+    catalog = dataclasses.replace(
+        catalog, lengths=result.lengths, names=result.names, times=rows.times
+    )
     stage = source_stage(
         verb, source, result.vocabulary, left_out=result.left_out, calendar_gaps=rows.calendar_gaps
     )

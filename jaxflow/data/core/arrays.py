@@ -17,8 +17,20 @@ MAX_ROWS = 2**31 - 1  # XLA indexes an axis with int32.
 _ALIGNMENT = 64  # The CPU backend adopts a buffer aligned like this instead of copying it again.
 
 
+Pieces = Sequence[tuple[str, AnyArray]]
+"""The parts of one array, each with the name that messages give it."""
+
+
 def join_rows(verb: str, trees: Sequence[Element]) -> tuple[Element, list[int]]:
     """Joins pytrees along axis 0 on the device, and says how many rows each brought."""
+    spec, columns, lengths = pieces_of(verb, trees)
+    return jax.tree.unflatten(spec.structure, [_join(*column) for column in columns]), lengths
+
+
+def pieces_of(
+    verb: str, trees: Sequence[Element]
+) -> tuple[Spec, list[tuple[str, Pieces]], list[int]]:
+    """The spec of a row, the name and pieces of each array, and the rows of each tree."""
     labels = [f"{verb}: segment {n}," for n in range(len(trees))] if trees[1:] else [f"{verb}:"]
     columns, specs, lengths = [], [], []
     for label, tree in zip(labels, trees, strict=True):
@@ -29,11 +41,8 @@ def join_rows(verb: str, trees: Sequence[Element]) -> tuple[Element, list[int]]:
         columns.append([(f"{label} {name}", array) for name, array in arrays.items()])
     require_same(verb, "segment", specs)
     require_row_count(verb, sum(lengths))
-    joined = [
-        _join(f"{verb}: {name}", pieces)
-        for name, pieces in zip(arrays, zip(*columns, strict=True), strict=True)
-    ]
-    return jax.tree.unflatten(specs[0].structure, joined), lengths
+    names = (f"{verb}: {name}" for name in arrays)
+    return specs[0], list(zip(names, zip(*columns, strict=True), strict=True)), lengths
 
 
 def require_row_count(verb: str, rows: int) -> None:
@@ -131,7 +140,7 @@ def _row_count(label: str, arrays: dict[str, AnyArray]) -> int:
     return int(rows)
 
 
-def _join(name: str, pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
+def _join(name: str, pieces: Pieces) -> jax.Array:
     arrays = [array for _, array in pieces]
     first = arrays[0]
     if len(arrays) == 1 and isinstance(first, jax.Array):
@@ -145,15 +154,30 @@ def _join(name: str, pieces: Sequence[tuple[str, AnyArray]]) -> jax.Array:
     if traced or jnp.issubdtype(first.dtype, jax.dtypes.prng_key):
         return jnp.concatenate([narrowed(*piece) for piece in pieces])
 
-    # Always a buffer of our own: the device may alias it, and users overwrite theirs.
-    joined = aligned_empty((sum(map(len, arrays)), *first.shape[1:]), _dtype(first))
-    start = 0
+    return placed_like(first, copied_rows(name, pieces, range(sum(map(len, arrays)))))
+
+
+def copied_rows(name: str, pieces: Pieces, rows: range) -> Array:
+    """Those rows of the joined pieces, with zeros for any past their end.
+
+    It is always a buffer of our own: the device may alias it, and users overwrite theirs.
+    """
+    first, given, filled, start = pieces[0][1], [], 0, 0
+    result = aligned_empty((len(rows), *first.shape[1:]), _dtype(first))
     for culprit, array in pieces:
-        copy_checked(culprit, np.asarray(array), joined[start : start + len(array)])
-        start += len(array)
-    require_distinct(name, list(map(np.asarray, arrays)), joined)
-    placed = isinstance(first, jax.Array) and first.committed and first.is_fully_replicated
-    return jax.device_put(joined, getattr(first, "sharding", None) if placed else None)
+        own = slice(max(rows.start - start, 0), max(rows.stop - start, 0))
+        if count := len(range(len(array))[own]):
+            given.append(np.asarray(array if count == len(array) else array[own]))
+            copy_checked(culprit, given[-1], result[filled : filled + count])
+        filled, start = filled + count, start + len(array)
+    result[filled:] = 0
+    require_distinct(name, given, result[:filled])
+    return result
+
+
+def placed_like(model: AnyArray, array: Array) -> jax.Array:
+    is_placed = isinstance(model, jax.Array) and model.committed and model.is_fully_replicated
+    return jax.device_put(array, getattr(model, "sharding", None) if is_placed else None)
 
 
 def aligned_empty(

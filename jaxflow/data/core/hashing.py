@@ -4,7 +4,6 @@ Every constant and step here decides the order of users' data, and so is part of
 """
 
 import enum
-import functools
 import math
 from typing import Any
 
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.data.core import wide
+from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.wide import u64
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio; odd, so multiplying loses nothing
@@ -77,19 +77,38 @@ def draws(
         return element_key(secret(key, purpose, wide.unpack(epoch, xp)), index)
 
 
-def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
-    """Where a pseudorandom permutation of `range(size)` sends each index.
+@pytree
+class Grid:
+    """Near-square, with a cell for each of `size` indices. Its last row may be short."""
 
-    The indices fill a near-square grid, whose last row may be short. Rounds alternately rotate
-    every row and every column within its own length, by a keyed hash of its number. Each round
-    is a bijection on exactly `size` cells, so there is no table and no retry loop.
+    size: Any = static()
+    width: Any = static()
+    height: Any = static()
+    rounds: Any = static()
+    most_rounds: int = static()
+    """Of all the grids that are stacked with it."""
+    varying, largest = ("size", "width", "height", "rounds"), ("most_rounds",)
+
+    @classmethod
+    def of(cls, size: int) -> "Grid":
+        # Rotating an odd number of cells is an even permutation; an even width reaches odd ones.
+        width = (math.isqrt(max(size - 1, 0)) + 2) // 2 * 2
+        # Cells stay related through a round with chance about 1/sqrt(size): small grids need more.
+        rounds = 2 * min(4 + 256 // (size - 1).bit_length() ** 2, 32) if size > 1 else 0
+        return cls(size, width, -(-size // width), rounds, rounds)
+
+
+def permute(secret: jax.Array, index: jax.Array, grid: Grid) -> jax.Array:
+    """Where a pseudorandom permutation of the grid's cells sends each index.
+
+    Rounds alternately rotate every row and every column within its own length, by a keyed hash of
+    its number. Each is a bijection on exactly those cells, so there is no table and no retry loop.
     """
-    if size == 1:
+    if not (rounds := grid.rounds if isinstance(grid.rounds, int) else grid.most_rounds):
         return index
-    # Rotating an odd number of cells is an even permutation; an even width reaches the odd ones.
-    width = (math.isqrt(size - 1) + 2) // 2 * 2
-    height = -(-size // width)
-    last_width = size - (height - 1) * width
+    size, wide_width, wide_height = map(wide.number, (grid.size, grid.width, grid.height))
+    width, height = wide_width.astype(u32), wide_height.astype(u32)
+    last_width = (size - (wide_height - u64(1)) * wide_width).astype(u32)
     xp = wide.namespace(index)
     high, low = (secret >> u64(32)).astype(u32), secret.astype(u32)
 
@@ -100,24 +119,23 @@ def permute(secret: jax.Array, index: jax.Array, size: int) -> jax.Array:
         turn = (x.astype(u64) * length.astype(u64) >> u64(32)).astype(u32)
         return xp.minimum(cell - turn, cell + (length - turn))  # Below zero, a uint32 is huge.
 
-    def two_rounds(cell: Cell, salts: Any) -> tuple[Cell, None]:
-        row, column = cell
-        row_length = xp.where(row == u32(height - 1), u32(last_width), u32(width))
-        column = rotate(column, row, row_length, salts[0])
-        column_length = xp.where(column < u32(last_width), u32(height), u32(height - 1))
-        return (rotate(row, column, column_length, salts[1]), column), None
+    def two_rounds(cell: Cell, step: Any) -> tuple[Cell, None]:
+        (row, column), (number, salts) = cell, step
+        column = rotate(column, row, xp.where(row == height - u32(1), last_width, width), salts[0])
+        row = rotate(row, column, xp.where(column < last_width, height, height - u32(1)), salts[1])
+        if isinstance(grid.rounds, int):
+            return (row, column), None
+        is_due = number < grid.rounds.astype(u32)
+        return (xp.where(is_due, row, cell[0]), xp.where(is_due, column, cell[1])), None
 
-    row, column = (part.astype(u32) for part in wide.divide(index, width, below=size))
-    salts = (np.arange(1, _rounds(size) + 1) * (GOLDEN >> 32)).astype(u32).reshape(-1, 2)
+    row, column = (part.astype(u32) for part in wide.divide(index, grid.width, below=grid.size))
+    numbers = np.arange(rounds, dtype=u32)
+    steps = numbers[::2], ((numbers + u32(1)) * u32(GOLDEN >> 32)).reshape(-1, 2)
     blank = low * u32(0)  # Under shard_map, a carry must vary over devices from the start.
     cell = row + blank, column + blank
     if xp is np:
-        row, column = functools.reduce(lambda cell, pair: two_rounds(cell, pair)[0], salts, cell)
+        for step in zip(*steps, strict=True):
+            cell = two_rounds(cell, step)[0]
     else:  # A real loop: unrolled, XLA copies all the rounds into every read of their result.
-        (row, column), _ = jax.lax.scan(two_rounds, cell, jnp.asarray(salts))
-    return row.astype(u64) * u64(width) + column.astype(u64)
-
-
-def _rounds(size: int) -> int:
-    """Cells stay related through a round with chance about 1/sqrt(size): small grids need more."""
-    return 2 * min(4 + 256 // (size - 1).bit_length() ** 2, 32)
+        cell, _ = jax.lax.scan(two_rounds, cell, jax.tree.map(jnp.asarray, steps))
+    return cell[0].astype(u64) * wide_width + cell[1].astype(u64)

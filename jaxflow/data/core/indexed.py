@@ -132,6 +132,12 @@ def only_where(wanted: Any, plan: Plan) -> Plan:
 
 @pytree
 class Operator(Node, abc.ABC):
+    varying = None  # type: tuple[str, ...] | None
+    """The fields that `locate` can take as traced values, like its sizes. None if it can take none.
+
+    Inputs of a `concatenate` or `mix` that differ only in those are planned as one.
+    """
+
     @abc.abstractmethod
     def locate(self, request: Request) -> Plan:
         """Plans a fetch. Runs under `wide.arithmetic`, and never on an empty operator."""
@@ -158,6 +164,8 @@ class Source(Operator):
     """An operator with no input, whose rows are one series."""
 
     identity: Identity = static(default_factory=Identity, kw_only=True)
+    reads_in_numpy = True
+    """Whether it assembles a NumPy plan with nothing compiled."""
 
     def segments(self) -> Segments:
         return Segments.of([self.size])

@@ -3,14 +3,16 @@
 import dataclasses
 import enum
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.interleaving import Cycles
+from jaxflow.data.core.placing import shares_in
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Spec
 
@@ -104,6 +106,11 @@ class Node:
         """How elements are laid out over a mesh, if they are."""
         return None
 
+    @functools.cached_property
+    def devices(self) -> jax.NamedSharding | None:
+        """Where it runs, if that is on a mesh: as it is distributed, or as a source is split."""
+        return self.sharding or next((each.layout for each in shares_in(self)), None)
+
     @property
     def passes_records(self) -> bool:
         """Whether it hands on its inputs' elements as they are, so that they may be any objects."""
@@ -113,6 +120,10 @@ class Node:
     def decoder(self) -> Any:
         """The tree of steps that evaluates its records."""
         return self.step or inputs_of(self)[0].decoder
+
+    def with_inputs(self, inputs: tuple[Any, ...]) -> Self:
+        changes: Any = {"upstream": inputs[0]} if hasattr(self, "upstream") else {"inputs": inputs}
+        return dataclasses.replace(self, **changes)
 
     def over_records(self) -> "Node":
         """The form that it takes when a `host_map` follows."""
@@ -129,8 +140,7 @@ def inputs_of(node: Node) -> tuple[Any, ...]:
 
 def map_inputs(function: Callable[[Any], Node], node: N) -> N:
     inputs = tuple(map(function, inputs_of(node)))
-    changes: Any = {"upstream": inputs[0]} if hasattr(node, "upstream") else {"inputs": inputs}
-    return dataclasses.replace(node, **changes) if inputs else node
+    return node.with_inputs(inputs) if any(map(operator.is_not, inputs, inputs_of(node))) else node
 
 
 def nodes_of(node: Node) -> list[Any]:
@@ -191,8 +201,8 @@ def derive(
             "to from_segments in one list."
         )
     lineage = gains
-    for operator in inputs:
-        lineage |= operator.meta.lineage & ~loses
+    for each in inputs:
+        lineage |= each.meta.lineage & ~loses
     metas = [each.meta for each in inputs]
     if marks is None and spec is None:
         marks = list(map(max, zip(*(x.leaf_marks for x in metas), strict=True)))

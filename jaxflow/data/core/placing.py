@@ -1,6 +1,7 @@
 """Puts sources and states on many devices, with no communication between processes."""
 
 import contextlib
+import math
 from typing import Any
 
 import jax
@@ -8,25 +9,84 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
+from jaxflow.data.core.pytree import pytree, static
+
+
+@pytree
+class Shares:
+    """Arrays whose rows are split evenly over devices, and are never replicated."""
+
+    tree: Any
+    layout: NamedSharding = static()
+    rows: int = static()
+    """On each device."""
+
+    @property
+    def axes(self) -> tuple[Any, ...]:
+        return mesh_axes(self.layout, 0)
+
+    def on(self, mesh: Any) -> "Shares":
+        """Split over all the axes of another mesh of the same devices."""
+        if mesh == self.layout.mesh:
+            return self
+        layout, total = (
+            NamedSharding(mesh, jax.P(mesh.axis_names)),
+            len(jax.tree.leaves(self.tree)[0]),
+        )
+        if layout.device_set != self.layout.device_set or total % mesh.size:
+            raise ValueError(
+                f"A source's {total:,} rows are split over {self.layout.mesh.devices.tolist()}, "
+                f"and cannot be read on {mesh.devices.tolist()}. Use the same mesh for both."
+            )
+        return Shares(jax.device_put(self.tree, layout), layout, total // mesh.size)
+
+
+def _is_shares(part: Any) -> bool:
+    return isinstance(part, Shares)
+
+
+def shares_in(tree: Any) -> list[Shares]:
+    return list(filter(_is_shares, jax.tree.leaves(tree, is_leaf=_is_shares)))
+
+
+def specs_of(tree: Any) -> Any:
+    """How `shard_map` takes a pipeline."""
+    return jax.tree.map(
+        lambda part: jax.P(part.axes) if _is_shares(part) else jax.P(), tree, is_leaf=_is_shares
+    )
+
+
+def mesh_axes(sharding: NamedSharding, axis: int) -> tuple[Any, ...]:
+    """Those that split that axis of an array."""
+    entry = sharding.spec[axis] if axis < len(sharding.spec) else None
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def part_count(sharding: NamedSharding, axis: int) -> int:
+    return math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding, axis))
+
 
 def replicated(sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(sharding.mesh, jax.P(), memory_kind=sharding.memory_kind)
 
 
 def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
-    """A whole copy of each array on every device of the mesh. Every process brings its own."""
+    """A whole copy of each array but `Shares` on every device. Every process brings its own."""
     if sharding is None:
         return jax.device_put(tree)
     target = replicated(sharding)
 
     def place(leaf: Any) -> Any:
+        if isinstance(leaf, Shares):
+            return leaf.on(sharding.mesh)
         if isinstance(leaf, jax.core.Tracer) or getattr(leaf, "sharding", None) == target:
             return leaf
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
             if not leaf.is_fully_replicated:
                 raise ValueError(
                     f"A source of shape {leaf.shape} is split over processes, but every device "
-                    "needs all of its rows. Load the whole source in each process."
+                    "needs all of its rows. Split it along its first axis alone, or load it whole "
+                    "in each process."
                 )
             leaf = leaf.addressable_data(0)
         if target.is_fully_addressable:
@@ -38,8 +98,8 @@ def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
         return jax.make_array_from_single_device_arrays(leaf.shape, target, copies)
 
     # A source that several inputs share, such as the parts of a split, is copied once.
-    leaves, structure = jax.tree.flatten(tree)
-    distinct = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_shares)
+    distinct = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array | Shares)}
     with jax.core.eval_context():  # Concrete arrays stay concrete, even inside a trace.
         placed = {token: place(leaf) for token, leaf in distinct.items()}
         leaves = [placed[id(leaf)] if id(leaf) in placed else place(leaf) for leaf in leaves]
@@ -48,7 +108,7 @@ def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
 
 def placed_for(pipeline: Any, state: Any) -> Any:
     """A state from other devices, or from storage, moved to where the pipeline runs."""
-    return state if pipeline.sharding is None else replicate(state, pipeline.sharding)
+    return state if pipeline.devices is None else replicate(state, pipeline.devices)
 
 
 def part_on(device: Any, array: jax.Array) -> jax.Array:
@@ -56,13 +116,13 @@ def part_on(device: Any, array: jax.Array) -> jax.Array:
 
 
 def on_one_device(tree: Any) -> Any:
-    """Of each replicated array, this process's first copy."""
+    """Of each replicated array, this process's first copy. `Shares` need all of theirs."""
 
     def first(leaf: Any) -> Any:
         is_spread = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)
         return leaf.addressable_data(0) if is_spread and leaf.is_fully_replicated else leaf
 
-    return jax.tree.map(first, tree)
+    return tree if shares_in(tree) else jax.tree.map(first, tree)
 
 
 def to_host(array: jax.Array) -> np.ndarray[Any, Any]:

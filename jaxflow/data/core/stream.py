@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import select
-from jaxflow._loop import loop
+from jaxflow._loop import Steps, loop
 from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.indexed import Operator
@@ -29,6 +29,7 @@ Pipeline = Union[Operator, "Stream"]
 
 MAX_BUFFER = 2**27
 """The most elements in a batch, a window's span or a shuffle buffer."""
+_CONSTANT_STEPS = 32
 
 
 class Pulled(NamedTuple):
@@ -188,6 +189,7 @@ def count_up(
     bound: int | None = None,
     start: Any = 0,
     only_while: Callable[[T], Any] = lambda _: True,
+    steps: Steps | None = None,
 ) -> tuple[jax.Array, T]:
     """A differentiable `lax.fori_loop`, which also says where it stopped."""
     last = loop(
@@ -195,8 +197,17 @@ def count_up(
         lambda x: _Counting(x.index + 1, body(x.index, x.carry)),
         _Counting(jnp.zeros_like(stop) + start, carry),
         bound,
+        steps,
     )
     return last.index, last.carry
+
+
+def step_through(
+    body: Callable[[jax.Array, T], T], carry: T, start: Any, stop: jax.Array, capacity: int
+) -> tuple[jax.Array, T]:
+    """`count_up` over a block's elements, for a user's step."""
+    steps = Steps(stop - start, min(capacity, _CONSTANT_STEPS))
+    return count_up(body, carry, stop, capacity, start, steps=steps)
 
 
 class _Counting(NamedTuple):

@@ -25,6 +25,8 @@ class Timeline:
     """For text with offsets, that of each row in seconds."""
     doubt: str | None = None
     """Why the dates are unknown, if a file leaves them open and only their order is certain."""
+    is_exactly_ordered: bool = True
+    """Rows are sorted to the microsecond, and within one they keep the table's order."""
 
     @property
     def is_zoned(self) -> bool:
@@ -49,10 +51,13 @@ class Timeline:
         return result
 
     @property
+    def has_nanoseconds(self) -> bool:
+        return self.values.dtype.kind in "Mm" and self._tick == 1
+
+    @property
     def instants(self) -> Array:
         """In microseconds, or the numbers themselves."""
-        is_finer = self.values.dtype.kind in "Mm" and self._tick == 1
-        return self.ticks // 1000 if is_finer else self.ticks
+        return self.ticks // 1000 if self.has_nanoseconds else self.ticks
 
     def local(self, rows: Any = slice(None)) -> Array:
         """What the clock showed at those rows, in microseconds."""
@@ -81,6 +86,11 @@ class Timeline:
             raise ValueError(
                 f"{verb}: {time!r:.100} is no time of column {self.name!r}. "
                 f"Pass {usage.get(kind, 'a number')}."
+            )
+        if nanoseconds % 1000 and not self.is_exactly_ordered:
+            raise ValueError(
+                f"{verb}: {time} is within a microsecond, and some rows of one microsecond are out "
+                f"of order. Sort the table by {self.name!r} first, or pass a whole microsecond."
             )
         return -(-nanoseconds // self._tick)
 
@@ -118,6 +128,7 @@ class Timeline:
 
 def _moment(time: Any) -> tuple[datetime.datetime, int] | None:
     """With the nanoseconds that a `datetime` cannot hold."""
+    time = getattr(time, "start_time", time)  # a pandas period
     if isinstance(time, datetime.date | np.datetime64):
         time = str(time) if isinstance(time, np.datetime64) else time.isoformat()
     if not isinstance(time, str):

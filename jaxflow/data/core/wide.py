@@ -27,6 +27,11 @@ def namespace(array: Any) -> Any:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
+def number(value: Any) -> Any:
+    """A static count as uint64. One that varies between stacked inputs is so already."""
+    return u64(value) if isinstance(value, int) else value
+
+
 def words_of(number: int | jax.Array) -> Any:
     """`[high, low]` for a Python int or a traced integer scalar; a negative one counts as 0."""
     if isinstance(number, int):
@@ -74,11 +79,14 @@ def until(end: int | jax.Array, words: jax.Array) -> jax.Array:
         return jnp.minimum(left, u64(2**31 - 1)).astype(jnp.int32)
 
 
-def divide(values: Any, divisor: int, below: int) -> tuple[Any, Any]:
+def divide(values: Any, divisor: Any, below: Any) -> tuple[Any, Any]:
     """`divmod` of values known to be under `below`; in 32 bits when possible, which vectorises."""
     if isinstance(values, np.ndarray):
         whole = values // u64(divisor)  # NumPy vectorises this, but not divmod.
         return whole, values - whole * u64(divisor)
+    if not isinstance(divisor, int) or not isinstance(below, int):
+        quotient = jax.lax.div(values, jnp.asarray(number(divisor)))
+        return quotient, values - quotient * number(divisor)
     if divisor >= below:
         return jnp.zeros_like(values), values
     dtype = np.uint32 if below < 2**32 else np.uint64

@@ -13,7 +13,7 @@ from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core import ends, wide
 from jaxflow.data.core.masked import pad, poison_unless
-from jaxflow.data.core.placing import no_mesh, part_on, replicate
+from jaxflow.data.core.placing import no_mesh, part_on, replicate, shares_in, specs_of
 from jaxflow.data.core.pytree import Ignored, pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.wide import u64
@@ -38,7 +38,7 @@ _AXIS = "shards"
 @pytree
 class Sharder:
     reader: Reader
-    """Of a pipeline that is on every local device."""
+    """Of a pipeline that is `placed` on the devices."""
     devices: Devices = static()
 
     @property
@@ -114,19 +114,39 @@ class Sharder:
             parts = [new[None] if x.device == device else x.data for x in whole.addressable_shards]
             return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, parts)
 
+        if shares_in(self.reader):
+            return self._split_element_at(index, device), None
         with no_mesh():
             held = jax.device_put(state.streams, by_shard(self.devices))
             loaded = self.reader.load_shards(own := on_device(held), [index], shards, False)
             arguments = jax.device_put((own, wide.words_of(index)[None], loaded), device)
             element, reached, own = _shard_element(on_device(self._compiled), *arguments)
             self.reader.raise_faults("get_next_from_shard", own)
-            if index >= (size := wide.int_of(reached)):
-                raise OutOfRangeError(
-                    f"get_next_from_shard: shard {index % shards} has given all of its "
-                    f"{len(range(index % shards, size, shards)):,} elements. Other shards may have "
-                    "more; reinit starts again."
-                )
+            self._require_left(index, wide.int_of(reached))
             return element, jax.tree.map(replaced, held, own)
+
+    def _split_element_at(self, index: int, device: Any) -> Element:
+        """Every device that holds rows must take part."""
+        if self.reader.length is None or len(self.local) < len(self.devices):
+            raise ValueError(
+                "get_next_from_shard: over a source that is split, the shards of a stream or of "
+                "several processes must read together. Use next."
+            )
+        self._require_left(index, self.reader.length)
+        with no_mesh():
+            element = self.reader.element_at(index)  # type: ignore[attr-defined]
+        return jax.tree.map(
+            functools.partial(part_on, device), replicate(element, by_shard(self.devices))
+        )
+
+    def _require_left(self, index: int, size: int) -> None:
+        if index >= size:
+            shards = len(self.devices)
+            raise OutOfRangeError(
+                f"get_next_from_shard: shard {index % shards} has given all of its "
+                f"{len(range(index % shards, size, shards)):,} elements. Other shards may have "
+                "more; reinit starts again."
+            )
 
     def first_streams(self) -> Any:
         with no_mesh():
@@ -141,10 +161,12 @@ class Sharder:
 
     @functools.cached_property
     def _compiled(self) -> "Sharder":
-        return Sharder(replicate(self.reader.compiled, by_shard(self.devices)), self.devices)
+        return Sharder(placed(self.reader.compiled, self.devices), self.devices)
 
     @functools.cached_property
     def _fetch(self) -> AnyFunction:
+        if shares_in(self.reader):
+            return functools.partial(_step_together, self._compiled)
         # Flattened once: pmap would otherwise walk the operators in Python on every call.
         leaves, structure = jax.tree.flatten(self._compiled)
         return functools.partial(
@@ -217,6 +239,42 @@ def by_shard(devices: Devices) -> NamedSharding:
     """Splits axis 0 over this process's devices."""
     local = np.array([devices[shard] for shard in local_shards(devices)])
     return NamedSharding(Mesh(local, (_AXIS,)), jax.P(_AXIS))
+
+
+def placed(tree: Any, devices: Devices) -> Any:
+    """On this process's devices or, where a source is split, on those of all processes."""
+    return replicate(tree, _by_any_shard(devices) if shares_in(tree) else by_shard(devices))
+
+
+@functools.cache
+def _by_any_shard(devices: Devices) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (_AXIS,)), jax.P(_AXIS))
+
+
+def _step_together(sharder: Sharder, own: Any) -> tuple[Element, ShardState]:
+    """What pmap does, but with split sources left where they are. All processes take part."""
+    local, whole = by_shard(sharder.devices), _by_any_shard(sharder.devices)
+    if local == whole:
+        return _mapped_step(sharder, own)
+
+    def relabelled(layout: NamedSharding, array: jax.Array) -> jax.Array:
+        parts = [shard.data for shard in array.addressable_shards]
+        shape = layout.mesh.size, *array.shape[1:]
+        return jax.make_array_from_single_device_arrays(shape, layout, parts)
+
+    own = jax.tree.map(functools.partial(relabelled, whole), jax.device_put(own, local))
+    return jax.tree.map(functools.partial(relabelled, local), _mapped_step(sharder, own))
+
+
+@bounded_jit()
+def _mapped_step(sharder: Sharder, own: Any) -> tuple[Element, ShardState]:
+    return jax.shard_map(
+        lambda sharder, own: jax.tree.map(lambda x: x[None], sharder.step(*row(own, 0))),
+        mesh=_by_any_shard(sharder.devices).mesh,
+        in_specs=(specs_of(sharder), jax.P(_AXIS)),
+        out_specs=jax.P(_AXIS),
+        check_vma=False,
+    )(sharder, own)
 
 
 @functools.lru_cache(maxsize=32)

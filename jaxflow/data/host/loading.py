@@ -125,7 +125,7 @@ class FromDevice(HostOperator, Unary):
         indices, error = numbers(plan.index), None
         if isinstance(plan.inner, Loaded):
             values = unstacked(plan.inner.rows)
-        elif isinstance(self.upstream, Source):
+        elif isinstance(self.upstream, Source) and self.upstream.reads_in_numpy:
             values = unstacked(self.upstream.assemble(plan.inner, 1))
         else:
             values, error = self._computed(plan.inner, len(indices))

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import flag, whole_number
 from jaxflow.data.core.indexed import Operator, Plan, Request, Unary
 from jaxflow.data.core.interleaving import spaced
@@ -33,6 +34,7 @@ from jaxflow.data.handles.recipe import Built, stage
 class Batch(Unary):
     batch_size: int = static()
     padded: bool = static()
+    varying = ()
 
     def members(self, request: Request) -> Request:
         return Request(request.index * u64(self.batch_size), request.epoch, self.batch_size)
@@ -41,7 +43,7 @@ class Batch(Unary):
         members = self.members(request.each())
         if not self.padded:
             return self.upstream.locate(members), None
-        members, last = members.each(), u64(self.upstream.size - 1)
+        members, last = members.each(), wide.number(self.upstream.size) - u64(1)
         real = members.index <= last
         return self.upstream.locate(members.at(members.xp.minimum(members.index, last))), real
 

@@ -19,7 +19,7 @@ from jaxflow.data.core.stream import Pipeline, indexed_only
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.ops.shared.boundaries import NoSegments, with_segments
 from jaxflow.data.ops.shared.origins import Cached, index_arithmetic
-from jaxflow.data.ops.sources import Arrays
+from jaxflow.data.ops.sources import Arrays, OnDevice, digest_words
 
 _MAX_BLOCK = 2**16
 
@@ -39,7 +39,7 @@ def _cache(upstream: Operator, to_arrays: Callable[[Operator], Element]) -> Oper
             "cache: after shuffle or random_map, it would replay one epoch's randomness in every "
             "epoch. Put cache first; to freeze one pass on purpose, use epoch(n).cache()."
         )
-    if isinstance(upstream, Arrays) or not upstream.size:
+    if isinstance(upstream, OnDevice) or not upstream.size:
         return upstream
     require_row_count("cache", upstream.size)
 
@@ -50,9 +50,8 @@ def _cache(upstream: Operator, to_arrays: Callable[[Operator], Element]) -> Oper
             rows = _compute_all(upstream)
         else:
             rows = jax.device_put(to_arrays(upstream))
-        digest = _fingerprint(upstream, Arrays(meta, rows))
-        words = jax.device_put(wide.words_of(int(digest or "0", 16)))
-        return Cached(meta, rows, index_arithmetic(upstream), words)
+        digest = digest_words(_fingerprint(upstream, Arrays(meta, rows)))
+        return Cached(meta, digest, rows, index_arithmetic(upstream))
 
     try:
         segments = upstream.segments()

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxflow.data.core import segments
+from jaxflow.data.core import index_tables, segments
 from jaxflow.data.core.faults import Fault
-from jaxflow.data.core.indexed import Plan, Request
-from jaxflow.data.core.metadata import derive
-from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.indexed import Plan, Request, Unary
+from jaxflow.data.core.metadata import derive, nodes_of
+from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.records import Draw, Drawn, in_turns
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.stream import (
@@ -26,20 +27,26 @@ from jaxflow.data.core.stream import (
 )
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.recipe import Built, stage
-from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind
+from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind, stacked
 
 
 @pytree
 class Concatenate(Choice):
+    starts: index_tables.Search
+    is_joined: bool = static()
+    """Whether it is the rows of its stack's joined sources, as they lie."""
+
     def locate(self, request: Request) -> Plan:
-        request, xp = request.unbroken(), request.xp
-        chosen, parts, start = xp.full(request.index.shape, -1, jnp.int32), [], 0
-        for operator in self.inputs:
-            chosen += (request.index >= u64(start)).astype(jnp.int32)
-            within = xp.maximum(request.index, u64(start)) - u64(start)
-            parts.append(operator.locate(request.at(xp.minimum(within, u64(operator.size - 1)))))
-            start += operator.size
-        return self.planned(chosen, parts)
+        if self.is_joined and self.stacks:
+            return request.xp.zeros_like(request.index, np.int32), [
+                self.stacks[0].template.locate(request)
+            ]
+        request = request.unbroken()
+        index = request.xp.minimum(request.index, u64(self.size - 1))
+        chosen = self.starts.row(index)
+        return self.planned(
+            chosen, request.at(index - index_tables.look_up(self.starts.keys, chosen))
+        )
 
     def reached(self, count: int) -> list[int]:
         starts = itertools.accumulate((each.size for each in self.inputs), initial=0)
@@ -95,4 +102,13 @@ def build(pipelines: Sequence[Pipeline]) -> Built:
     if isinstance(inputs[0], Stream):
         fields = derive_stream(verb, inputs, has_boundaries=len(inputs) > 1, **changes)
         return StreamConcatenate(*fields, tuple(inputs)), last
-    return Concatenate(derive(verb, inputs, **changes), tuple(x for x in inputs if x.size)), last
+    meta, inputs = derive(verb, inputs, **changes), [each for each in inputs if each.size]
+    starts = index_tables.Search.of(np.cumsum([0, *(each.size for each in inputs[:-1])]), meta.size)
+    branches, stacks = stacked(inputs)
+    is_joined = any(
+        len(stack.members) == len(branches)
+        and nodes_of(stack.template)[-1].size == meta.size
+        and all(type(node).locate is Unary.locate for x in branches for node in nodes_of(x)[:-1])
+        for stack in stacks
+    )
+    return Concatenate(meta, branches, stacks, starts, is_joined), last

@@ -1,7 +1,6 @@
 """Elements as global arrays, of which each device computes and reads only its own rows."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jaxflow._tracing import is_tracing
 from jaxflow.data.core import wide
 from jaxflow.data.core.indexed import Operator, Plan, Request, Unary
 from jaxflow.data.core.metadata import Node, map_inputs
+from jaxflow.data.core.placing import mesh_axes, part_count, shares_in, specs_of
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Array, Element
 from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream
@@ -66,7 +66,7 @@ def _local_part(operator: Operator, part: Any, parts: int) -> Operator:
 
 @pytree
 class Distribute(Unary):
-    """Always the last operator, over one whose leaves are replicated on the mesh.
+    """Always the last operator, over one whose leaves are on the mesh.
 
     Both phases run under `shard_map`, since automatic partitioning may insert collectives.
     A plan has an axis of devices after its leading axes.
@@ -108,7 +108,7 @@ class Distribute(Unary):
 
     @property
     def _axes(self) -> Axes:
-        return _axes_of(self.layout, 0)
+        return mesh_axes(self.layout, 0)
 
     def placed(self, plans: Plan) -> Plan:
         """A block of plans that the host has made, with each part on its devices."""
@@ -128,7 +128,7 @@ class Distribute(Unary):
 
     @property
     def _parts(self) -> int:
-        return math.prod(self.layout.mesh.shape[name] for name in self._axes)
+        return part_count(self.layout, 0)
 
     @functools.cached_property
     def _local_parts(self) -> list[int]:
@@ -141,7 +141,7 @@ class Distribute(Unary):
 
     def _mapped(self, function: Any, in_spec: jax.P, out_specs: Any) -> Any:
         # Unchecked, so that users' functions keep the trace made when the pipeline was built.
-        options = {"in_specs": (jax.P(), in_spec), "out_specs": out_specs}
+        options = {"in_specs": (specs_of(self.upstream), in_spec), "out_specs": out_specs}
         return jax.shard_map(function, mesh=self.layout.mesh, check_vma=False, **options)
 
     def _laid_out(self, array: jax.Array) -> jax.Array:
@@ -153,18 +153,13 @@ class Distribute(Unary):
 
 def laid_out(array: jax.Array, layout: NamedSharding) -> jax.Array:
     mesh: Any = layout.mesh
-    entries = [_axes_of(layout, axis) for axis in range(array.ndim)]
+    entries = [mesh_axes(layout, axis) for axis in range(array.ndim)]
     constrain: Any = jax.lax.with_sharding_constraint
     for names, apply in [(mesh.explicit_axes, jax.reshard), (mesh.auto_axes, constrain)]:
         if names:
             spec = (tuple(x for x in entry if x in names) or None for entry in entries)
             array = apply(array, NamedSharding(mesh, jax.P(*spec)))
     return array
-
-
-def _axes_of(sharding: NamedSharding, axis: int) -> Axes:
-    entry = sharding.spec[axis] if axis < len(sharding.spec) else None
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 @pytree
@@ -181,7 +176,7 @@ class StreamDistribute(Chained):
         return jax.shard_map(
             lambda upstream, *arguments: upstream.pull(*arguments, capacity),
             mesh=self.layout.mesh,
-            in_specs=jax.P(),
+            in_specs=(specs_of(self.upstream), jax.P(), jax.P(), jax.P()),
             out_specs=jax.P(),
             check_vma=False,
         )(self.upstream, state, epoch, requested)
@@ -198,7 +193,9 @@ def distributed(pipeline: Pipeline, sharding: NamedSharding | None) -> Pipeline:
     return Distribute(pipeline.meta, pipeline, sharding)
 
 
-def checked_sharding(sharding: Any) -> NamedSharding:
+def checked_sharding(sharding: Any, pipeline: Pipeline) -> NamedSharding:
+    if sharding is None and (shares := shares_in(pipeline)):
+        return shares[0].layout
     if sharding is None:
         # While a mesh is set, JAX refuses to compute on any other.
         if is_tracing() and not jax.sharding.get_abstract_mesh().empty:
@@ -227,7 +224,7 @@ def require_divisible(operator: Node, sharding: NamedSharding) -> None:
         )
     for path, leaf in leaves:
         for axis, size in enumerate(leaf.shape):
-            parts = math.prod(sharding.mesh.shape[name] for name in _axes_of(sharding, axis))
+            parts = part_count(sharding, axis)
             if size % parts:
                 nearest = [n for n in (size // parts * parts, -(-size // parts) * parts) if n]
                 raise ValueError(

@@ -17,6 +17,7 @@ from jaxflow.data.handles.recipe import Built, stage
 @pytree
 class Epoch(Unary):
     number: jax.Array
+    varying = ("number",)
 
     def locate(self, request: Request) -> Plan:
         epoch = request.xp.broadcast_to(wide.unpack(self.number, request.xp), request.index.shape)

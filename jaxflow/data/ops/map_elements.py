@@ -12,12 +12,14 @@ from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream, derive_stream
 from jaxflow.data.handles.recipe import Built, stage
+from jaxflow.data.ops.shared.columns import laid_out_for
 from jaxflow.data.ops.shared.functions import mapped
 
 
 @pytree
 class Map(Unary):
     function: Function
+    varying = ()
 
     def assemble(self, plan: Plan, axes: int) -> Element:
         return self.function.over(axes, self.upstream.assemble(plan, axes))
@@ -39,6 +41,7 @@ def build(upstream: Pipeline, f: Any) -> Built:
     f = function("map", "f", f)
     require_decoded("map", upstream.meta)
     traced = trace("map", f, Spec.of((upstream.meta.spec.tree(),)))
+    upstream = laid_out_for(traced, upstream)
     changes, last = mapped(upstream.meta, traced), stage("map", f)
     if isinstance(upstream, Stream):
         return StreamMap(*derive_stream("map", [upstream], **changes), upstream, traced), last

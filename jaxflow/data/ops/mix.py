@@ -28,7 +28,7 @@ from jaxflow.data.core.stream import (
 )
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.recipe import Built, stage
-from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind
+from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind, stacked
 
 _MAX_DRAWN = 128  # The sizes of records are known only once they are drawn.
 
@@ -40,11 +40,7 @@ class Mix(Choice):
     def locate(self, request: Request) -> Plan:
         request = request.each()
         chosen, index = self.schedule.turns(request.index)
-        parts = [
-            each.locate(request.at(request.xp.where(chosen == number, index, u64(0))))
-            for number, each in enumerate(self.inputs)
-        ]
-        return self.planned(chosen, parts)
+        return self.planned(chosen, request.at(index))
 
     def segments(self) -> Segments:
         raise lost_by("mix")
@@ -145,4 +141,4 @@ def build(pipelines: Sequence[Pipeline], weights: Any) -> Built:
         fields = derive_stream("mix", inputs, has_boundaries=True, **changes)
         return StreamMix(*fields, ordered, schedule, spare_counts), last
     size = schedules.countable(phases, [each.size for each in inputs])
-    return Mix(derive("mix", inputs, size=size, **changes), ordered, schedule), last
+    return Mix(derive("mix", inputs, size=size, **changes), *stacked(ordered), schedule), last

@@ -14,6 +14,7 @@ from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Pipeline, Pulled, Stateful, Stream, derive_stream
 from jaxflow.data.handles.recipe import Built, Recipe, keyed_stage
+from jaxflow.data.ops.shared.columns import laid_out_for
 from jaxflow.data.ops.shared.functions import mapped
 
 
@@ -21,7 +22,7 @@ from jaxflow.data.ops.shared.functions import mapped
 class RandomMap(Unary):
     function: Function
     key: jax.Array
-    moves_rows = False
+    moves_rows, varying = False, ("key",)
 
     def locate(self, request: Request) -> Plan:
         each = request.each()
@@ -65,6 +66,7 @@ def build(upstream: Pipeline, recipe: Recipe, f: Any, key: Key) -> Built:
     require_decoded(verb, upstream.meta)
     key_type = jax.eval_shape(as_key, jax.ShapeDtypeStruct((2,), np.uint32))
     traced = trace(verb, f, Spec.of((upstream.meta.spec.tree(), key_type)))
+    upstream = laid_out_for(traced, upstream)
     changes = {"gains": Lineage.VARIES, **mapped(upstream.meta, traced)}
     if isinstance(upstream, Stream):
         fields = derive_stream(verb, [upstream], **changes)

@@ -41,6 +41,7 @@ _PASS_READS = 64  # However short, a pass takes as long as reading this many ele
 @pytree
 class Repeat(Unary):
     count: int | None = static()
+    varying = ()
 
     def locate(self, request: Request) -> Plan:
         request = request.unbroken()

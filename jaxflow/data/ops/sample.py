@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.data.core import alias_table, hashing, index_tables
+from jaxflow.data.core import alias_table, hashing, index_tables, wide
 from jaxflow.data.core.alias_table import AliasTable
 from jaxflow.data.core.arguments import MAX_COUNT, Key, flag, key_words
 from jaxflow.data.core.arrays import require_row_count
@@ -43,13 +43,14 @@ class Sample(Unary):
     members: Members | None
     renews: bool = static()
     """Whether each draw is an epoch of its own, so that an element is augmented anew each time."""
+    varying = ("key",)
 
     def locate(self, request: Request) -> Plan:
         request = request.each()
         secret = hashing.secret(self.key, hashing.Purpose.SAMPLE, request.epoch)
         first = hashing.bits(secret, hashing.unsharded(request.index, self.meta.shard))
         coin, third = (hashing.bits(first, u64(n)) for n in (1, 2))
-        index = first % u64(
+        index = first % wide.number(
             self.upstream.size if self.members is None else len(self.members.counts)
         )
         if self.table is not None:

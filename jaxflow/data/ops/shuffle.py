@@ -42,11 +42,13 @@ _MAX_DRAWN = 4096
 @pytree
 class Shuffle(Unary):
     key: jax.Array
+    grid: hashing.Grid
+    varying = "key", "grid"
 
     def locate(self, request: Request) -> Plan:
         request = request.each()
         secret = hashing.secret(self.key, hashing.Purpose.SHUFFLE, request.epoch)
-        return self.upstream.locate(request.at(hashing.permute(secret, request.index, self.size)))
+        return self.upstream.locate(request.at(hashing.permute(secret, request.index, self.grid)))
 
     def segments(self) -> Segments:
         return self.segments_lost_by("shuffle")
@@ -251,7 +253,9 @@ def build(upstream: Pipeline, key: Key, buffer_size: Any) -> Built:
                 "buffer_size."
             )
         meta = derive("shuffle", [upstream], gains=gains, cycles=())
-        return Shuffle(meta, upstream, words), stage("shuffle", key=words)
+        return Shuffle(meta, upstream, words, hashing.Grid.of(meta.size)), stage(
+            "shuffle", key=words
+        )
     buffer_size = whole_number("shuffle", "buffer_size", buffer_size, minimum=1)
     if isinstance(upstream, Operator) and not upstream.meta.endless:
         raise ValueError(

@@ -1,27 +1,25 @@
 """Indexed sources on the device: arrays, and a counter."""
 
 import functools
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._elementwise import without_key_type
+from jaxflow._elementwise import is_key, without_key_type
 from jaxflow._tracing import is_tracing
-from jaxflow.data.core import sampling
-from jaxflow.data.core.arrays import is_concrete, join_rows
-from jaxflow.data.core.catalog import Catalog
-from jaxflow.data.core.identity import Identity
+from jaxflow.data.core import sampling, wide
+from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.indexed import Operator, Padding, Plan, Request, Source, Unary, only_reorders
-from jaxflow.data.core.metadata import Lineage, Metadata
+from jaxflow.data.core.metadata import Metadata
 from jaxflow.data.core.placing import no_mesh, on_one_device, to_host
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.data.core.wide import u64
-from jaxflow.data.ops.shared.boundaries import with_segments
+
+_SLOW_WIDTHS, _MAX_FLATTENED = range(5, 64), 4096
 
 
 @pytree
@@ -32,10 +30,19 @@ class Rows:
     run: int | None = static()
     padding: Padding | None = None
 
+    def each(self, size: int) -> jax.Array:
+        """The number of every row, in a source of that size."""
+        if self.run is None:
+            return self.start
+        steps = jax.lax.broadcasted_iota(np.int32, (*self.start.shape, self.run), self.start.ndim)
+        if self.padding is not None:
+            steps = jnp.minimum(self.padding.steps(steps), size - 1 - self.start[..., None])
+        return self.start[..., None] + steps
+
 
 @pytree
-class Arrays(Source):
-    tree: Element
+class OnDevice(Source):
+    """A source whose rows are held in arrays."""
 
     def locate(self, request: Request) -> Plan:
         if request.padding is not None and request.stride == 1:  # This keeps the plan small.
@@ -43,6 +50,27 @@ class Arrays(Source):
             return Rows(start.astype(np.int32), request.run, request.padding)
         request = request.within(self.size)
         return Rows(request.index.astype(np.int32), request.run)
+
+
+@pytree
+class Fingerprinted(OnDevice):
+    """One whose arrays are not the rows as they were given."""
+
+    digest: jax.Array
+    """The `fingerprint` of those, from `digest_words`."""
+
+    def fingerprint(self, reread: bool = False) -> str | None:
+        number = wide.int_of(self.digest) if is_concrete(self.digest) else 0
+        return f"{number:016x}" if number else None
+
+
+def digest_words(fingerprint: str | None) -> jax.Array:
+    return jax.device_put(wide.words_of(int(fingerprint or "0", 16)))
+
+
+@pytree
+class Arrays(OnDevice):
+    tree: Element
 
     def assemble(self, plan: Plan, axes: int) -> Element:
         self.meta.spec.require_representable()
@@ -52,21 +80,28 @@ class Arrays(Source):
                 f"This dataset was built from {expected} but now holds {Spec.of(self.tree)}. "
                 "Use a dataset that vmap returned only under vmap, and change dtypes with map."
             )
-        return jax.tree.map(lambda array: _read(array, plan), self.tree)
+        return jax.tree.map(lambda array: read(array, plan), self.tree)
 
     def fingerprint(self, reread: bool = False) -> str | None:
         return self._digest
 
+    @property
+    def is_readable(self) -> bool:
+        """False if its arrays are traced, or have the lanes of a `vmap`."""
+        return all(
+            is_concrete(x) and x.shape[:1] == (self.size,) for x in jax.tree.leaves(self.tree)
+        )
+
     @functools.cached_property
     def _digest(self) -> str | None:
-        leaves, rows = jax.tree.leaves(self.tree), np.array(sampling.sampled_rows(self.meta), int)
-        if not all(is_concrete(x) and x.shape[:1] == (self.size,) for x in leaves):
+        if not self.is_readable:
             return None
+        rows = np.array(sampling.sampled_rows(self.meta), int)
         with jax.core.eval_context(), no_mesh():
-            return sampling.digest_of_columns(_on_host(x, rows) for x in leaves)
+            return sampling.digest_of_columns(on_host(x, rows) for x in jax.tree.leaves(self.tree))
 
 
-def _on_host(array: Any, rows: Array) -> Array:
+def on_host(array: Any, rows: Array | slice) -> Array:
     """Copies those rows alone. On a CPU that needs nothing compiled."""
     array = on_one_device(without_key_type(array))
     devices = array.devices() if isinstance(array, jax.Array) else ()
@@ -74,13 +109,24 @@ def _on_host(array: Any, rows: Array) -> Array:
     return np.asarray(array)[rows] if is_in_memory else to_host(array[rows])
 
 
-def _read(array: jax.Array, rows: Rows) -> jax.Array:
+def read(array: jax.Array, rows: Rows) -> jax.Array:
     if isinstance(rows.start, np.ndarray) and not is_tracing():  # For a host_map.
         return np.asarray(array)[rows.start]
     if rows.padding is not None:
-        places = jax.lax.broadcasted_iota(np.int32, (*rows.start.shape, rows.run), rows.start.ndim)
-        left = len(array) - 1 - rows.start[..., None]
-        rows = Rows(rows.start[..., None] + jnp.minimum(rows.padding.steps(places), left), None)
+        rows = Rows(rows.each(len(array)), None)
+    is_image = array.ndim > 2 and array.shape[-1] in _SLOW_WIDTHS and not is_key(array)
+    if is_image and rows.run is None and array.size <= _MAX_FLATTENED * len(array):
+        return jax.lax.platform_dependent(array, rows, cpu=_gathered_flat, default=_gathered)
+    return _gathered(array, rows)
+
+
+def _gathered_flat(array: jax.Array, rows: Rows) -> jax.Array:
+    """A CPU copies each line of a small image by itself, unless the image is one line."""
+    flat = _gathered(array.reshape(len(array), math.prod(array.shape[1:])), rows)
+    return jax.lax.optimization_barrier(flat).reshape(*rows.start.shape, *array.shape[1:])
+
+
+def _gathered(array: jax.Array, rows: Rows) -> jax.Array:
     single = rows.run is None
     kept_axes = array.ndim - single
     dimensions = jax.lax.GatherDimensionNumbers(
@@ -103,21 +149,6 @@ class Range(Source):
     def assemble(self, plan: Plan, axes: int) -> Element:
         self.meta.spec.require_representable()
         return plan
-
-
-def arrays(
-    verb: str,
-    trees: Sequence[Element],
-    segments: Segments | None = None,
-    lineage: Lineage = Lineage.NONE,
-) -> tuple[Operator, Catalog]:
-    """One series for each tree, unless `segments` divides the rows otherwise."""
-    tree, own = join_rows(verb, trees)
-    identity = Identity(*jax.tree.leaves(trees)) if len(trees) == 1 else Identity()
-    meta = Metadata(sum(own), Spec.of(tree, skip_axes=1), lineage=lineage)
-    source = Arrays(meta, tree, identity=identity)
-    catalog = Catalog(identity, np.array(own, np.int64))
-    return with_segments(verb, source, segments or Segments.of(own)), catalog
 
 
 def stored_rows(operator: Any) -> Element | None:

@@ -45,11 +45,13 @@ class FixedPermutation(Unary):
     """One permutation, the same in every epoch."""
 
     key: jax.Array
+    grid: hashing.Grid
+    varying = "key", "grid"
 
     def locate(self, request: Request) -> Plan:
         request = request.each()
         secret = hashing.secret(self.key, hashing.Purpose.SPLIT, request.xp.zeros((), u64))
-        return self.upstream.locate(request.at(hashing.permute(secret, request.index, self.size)))
+        return self.upstream.locate(request.at(hashing.permute(secret, request.index, self.grid)))
 
     def segments(self) -> Segments:
         return self.segments_lost_by("a split with a key")
@@ -60,6 +62,7 @@ class SegmentSlices(Unary):
     """A stretch out of each segment. `with_segments` records the boundaries between them."""
 
     placement: Placement
+    varying = ("placement",)
 
     def locate(self, request: Request) -> Plan:
         request = request.unbroken()
@@ -111,7 +114,7 @@ def _split(
         )
     if key is not None:
         meta = derive("split", [upstream], gains=Lineage.REORDERED)
-        return _cut_whole(FixedPermutation(meta, upstream, key), parts)
+        return _cut_whole(FixedPermutation(meta, upstream, key, hashing.Grid.of(meta.size)), parts)
     try:
         segments = segments_for("split", upstream)
     except BoundariesLost:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxflow.data.core import leaks
@@ -30,6 +31,7 @@ def at(pipeline: Pipeline, recipe: Recipe, times: Any, context: Any) -> list[Bui
             "split: a window may have rows on both sides of a time. Split the rows first, as in "
             "split(at=[time], context=look_back), then make each part's windows."
         )
+    times = np.asarray(times)[()] if isinstance(times, jax.Array | np.ndarray) else times
     is_one = isinstance(times, str) or not isinstance(times, Iterable)
     if not (times := [times] if is_one else list(times)):
         raise ValueError("split: at is empty. Pass the time at which each later part starts.")
@@ -66,7 +68,7 @@ def last(pipeline: Pipeline, recipe: Recipe, count: Any, context: Any) -> list[B
     if taken.sum() == own.sum():
         raise ValueError(
             f"split: last is {count:,}, and no series has more rows than that, so the first part "
-            "would be empty. Pass a smaller number."
+            "would be empty. Pass a smaller number, or more data."
         )
     cuts = _bounded(segments, [segments.lengths - taken])
     return _parts(series, segments, cuts, context, "split_last", f"last={count}")
@@ -105,7 +107,8 @@ def _extent(series: SeriesMap, segments: Segments, timelines: list[Timeline]) ->
         for (_, _, rows), times in parts
         if len(rows)
     ]
-    return f"Pass times within the data, which runs from {' and from '.join(spans) or 'nowhere'}."
+    within = f"Pass times within the data, which runs from {' and from '.join(spans)}."
+    return within if spans else "The dataset has no rows."
 
 
 def _parts(

@@ -107,6 +107,7 @@ class Shape(NamedTuple):
 class Windows(Unary):
     placement: Placement
     shape: Shape = static()
+    varying = ("placement",)
 
     def rows(self, request: Request) -> Request:
         """The run of each window."""

@@ -16,10 +16,10 @@ from jaxflow.data.core import ends, wide
 from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.masked import poison_unless
 from jaxflow.data.core.metadata import require_decoded
-from jaxflow.data.core.placing import placed_for
+from jaxflow.data.core.placing import no_mesh, placed_for
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.core.stream import count_up, int32
+from jaxflow.data.core.stream import int32, step_through
 from jaxflow.data.handles import encoding
 from jaxflow.data.read.cursor import Cursor
 
@@ -150,17 +150,12 @@ class Reader(abc.ABC):
     def ready(self, state: AnyState) -> Generator[Ready, None, None]:
         """For Python iteration. The device fills the next block while this one is used."""
         position, state = self.position("iterate", state), placed_for(self.pipeline, state)
-        # One element compiles and computes much sooner than a block, and may be all that is needed.
-        if self.length is not None and position < self.length:
-            *first, after = fetch(self, state)
-            yield [first.pop()], functools.partial(self.moved, state, position)
-            state, position = after, position + 1
-        coming = None if position == self.length else _fetch_block(self, state)
+        coming = None if position == self.length else fetch_block(self, state)
         while coming is not None:
             before, (elements, state) = state, coming
             count = self.counted("iterate", position, len(elements), state)
             is_last = count < len(elements) or position + count == self.length
-            coming = None if is_last else _fetch_block(self, state)
+            coming = None if is_last else fetch_block(self, state)
             yield elements[:count], functools.partial(self.moved, before, position)
             position += count
         self.require_end("iterate", state)
@@ -187,9 +182,9 @@ class Reader(abc.ABC):
             self.require_state("done", state)
             return self.is_done(placed_for(self.pipeline, state))
         if self.length is None:
-            return jax.device_put(np.bool_(self.peek("done", state) is None))
+            return answer(self.peek("done", state) is None)
         is_at_end = self.position("done", state) == self.length
-        return jax.device_put(np.bool_(is_at_end and not self.pipeline.meta.endless))
+        return answer(is_at_end and not self.pipeline.meta.endless)
 
     def fold(
         self, step: Callable[[Carry, Element], Carry], carry: Carry, state: AnyState, steps: Any
@@ -200,12 +195,13 @@ class Reader(abc.ABC):
         def fold_block(before: _Folding) -> _Folding:
             requested = jnp.minimum(wide.until(steps, before.taken), capacity)
             block, count, state = self.advance(before.state, requested, capacity)
-            carry = count_up(
+            _, carry = step_through(
                 lambda place, carry: step(carry, self.element(block, place)),
                 before.carry,
+                0,
                 count,
                 capacity,
-            )[1]
+            )
             taken = wide.plus(before.taken, count)
             return _Folding(
                 (count == requested) & (wide.until(steps, taken) > 0), taken, carry, state
@@ -236,10 +232,32 @@ def fetch(reader: Reader, state: AnyState) -> tuple[Element, AnyState]:
 
 
 @bounded_jit()
-def _fetch_block(reader: Reader, state: AnyState) -> tuple[list[Element], AnyState]:
+def fetch_block(reader: Reader, state: AnyState) -> tuple[list[Element], AnyState]:
     capacity = reader.unrolled_capacity()
     block, _, state = reader.advance(state, int32(capacity), capacity)
     return [reader.element(block, place) for place in range(capacity)], state
+
+
+@bounded_jit()
+def element_of(reader: Reader, block: Block, place: Any) -> Element:
+    return reader.element(block, place)
+
+
+@bounded_jit(3)
+def elements_of(reader: Reader, block: Block, start: jax.Array, count: int) -> list[Element]:
+    return [reader.element(block, start + n) for n in range(count)]
+
+
+_ANSWERS: dict[bool, jax.Array] = {}
+
+
+def answer(truth: bool) -> jax.Array:
+    """A boolean array. Making one takes longer than fetching a batch, so two are kept."""
+    found = _ANSWERS.get(truth)
+    if found is None or found.is_deleted():
+        with no_mesh():
+            found = _ANSWERS[truth] = jax.device_put(np.bool_(truth))
+    return found
 
 
 def shown(state: Any, failure: str, more: str = "") -> str:

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxflow._programs.compiling import bounded_jit, per_structure
+from jaxflow._programs.compiling import per_structure
 from jaxflow._tracing import AnyFunction, is_tracing
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.core.stream import count_up, int32
+from jaxflow.data.core.stream import int32, step_through
 from jaxflow.data.host.collating import cache_of, steps_of
 from jaxflow.data.host.streams import Usage
 from jaxflow.data.host.workers import Pace, Pool, ahead
 from jaxflow.data.read.agreement import require_agreement
-from jaxflow.data.read.base import AnyState, Block, Reader, Ready
+from jaxflow.data.read.base import AnyState, Block, Reader, Ready, element_of, elements_of
 from jaxflow.data.read.cursor import Cursor, Loop
 from jaxflow.errors import StreamError
 
@@ -109,7 +109,7 @@ class HostReader(Reader):
         with Pool() as pool:
             block = self._agreed(verb, self.load(state, position, 1, 1, pool, Usage()))
         if block.count:
-            return _element(self.compiled, block.rows, int32()), block.state_after(1)
+            return element_of(self.compiled, block.rows, int32()), block.state_after(1)
         if block.failure:
             raise block.failure()
         return None
@@ -169,9 +169,9 @@ class HostReader(Reader):
                     )
                 while start < block.count:
                     if block.count - start >= unrolled > 1:
-                        elements = _elements(self.compiled, block.rows, int32(start), unrolled)
+                        elements = elements_of(self.compiled, block.rows, int32(start), unrolled)
                     else:
-                        elements = [_element(self.compiled, block.rows, int32(start))]
+                        elements = [element_of(self.compiled, block.rows, int32(start))]
                     yield elements, functools.partial(_state_within, block, start)
                     start += len(elements)
 
@@ -185,16 +185,6 @@ def _unrolled_capacity(reader: Reader) -> int:
     return reader.unrolled_capacity()
 
 
-@bounded_jit()
-def _element(reader: Reader, block: Block, place: jax.Array) -> Element:
-    return reader.element(block, place)
-
-
-@bounded_jit(3)
-def _elements(reader: Reader, block: Block, start: jax.Array, count: int) -> list[Element]:
-    return [reader.element(block, start + n) for n in range(count)]
-
-
 @pytree
 class _LoadedBlock:
     reader: Reader
@@ -204,7 +194,7 @@ class _LoadedBlock:
         def body(place: jax.Array, carry: Any) -> Any:
             return step(carry, self.reader.element(self.rows, place))
 
-        return count_up(body, carry, stop, start=start)[::-1]
+        return step_through(body, carry, start, stop, len(jax.tree.leaves(self.rows)[0]))[::-1]
 
 
 class _HostCursor(Cursor):

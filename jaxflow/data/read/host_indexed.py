@@ -20,7 +20,6 @@ from jaxflow.data.host import loading
 from jaxflow.data.host.arrow import ArrowRows
 from jaxflow.data.host.collating import steps_of
 from jaxflow.data.host.feeds import FIXED_RECORDS
-from jaxflow.data.host.fetching import Planner
 from jaxflow.data.host.files import Files
 from jaxflow.data.host.streams import Usage
 from jaxflow.data.host.workers import Pool
@@ -52,10 +51,6 @@ class IndexedHostReader(HostReader, IndexedReader):
             return max(FIXED_RECORDS // loading.loaded_type(self.pipeline)[1], 1)
         return super().fixed_length()
 
-    @functools.cached_property
-    def _planner(self) -> Planner:
-        return Planner(self.pipeline)
-
     def moved(self, state: Any, position: int, count: int) -> State:
         """Left on the host, where the next read needs it."""
         fields: Any = wide.words_of(position + count), np.False_
@@ -73,7 +68,7 @@ class IndexedHostReader(HostReader, IndexedReader):
         self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
     ) -> HostBlock:
         operator, began = self.pipeline, time.perf_counter()
-        plans = self._planner.plans(position, capacity)
+        plans = self._eager.planner.plans(position, capacity)
         plans, good, error = loading.load(
             operator, plans, count, pool, self._reads_rows_again, zeros=False
         )

@@ -1,6 +1,7 @@
 """Reads indexed data, whose state is a position alone."""
 
 import functools
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import jax
@@ -8,20 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import row
+from jaxflow._tracing import is_debugging
 from jaxflow.data.core import ends, planning, wide
 from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
-from jaxflow.data.core.indexed import only_where
+from jaxflow.data.core.indexed import Operator, only_where
 from jaxflow.data.core.placing import placed_for, replicate
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import int32, iota, zeros
 from jaxflow.data.handles import encoding
-from jaxflow.data.read.base import Block, Reader, fetch, shown
+from jaxflow.data.host.fetching import Planner
+from jaxflow.data.read.base import Block, Reader, Ready, element_of, fetch, fetch_block, shown
 from jaxflow.errors import OutOfRangeError
 
 # Enough steps to make planning vectorise, and few enough that their plans stay in cache.
 _PLAN_BYTES, _MAX_LOOP_BLOCK = 2**16, 256
 _BLOCK_OPERATIONS = 128  # A block for Python is unrolled, and this bounds its compile time.
+_EARLY = 256  # After this many elements, compiling the arithmetic is likely to pay.
 
 
 class State(NamedTuple):
@@ -36,13 +40,26 @@ class State(NamedTuple):
         return shown(self, "overrun")
 
 
+class _Eager:
+    """What reading from Python keeps between calls. A copy of the reader starts afresh."""
+
+    ahead: tuple[int, list[Element]]
+    """The position that `next` would read in order, and elements from there on, last first."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator, self.planner, self.count = operator, Planner(operator), 0
+
+    def __reduce__(self) -> Any:
+        return _Eager, (self.operator,)
+
+
 @pytree
 class IndexedReader(Reader):
     def start(self) -> State:
         return self.state_at(0)
 
     def state_at(self, position: int) -> State:
-        return State(*replicate((wide.words_of(position), np.False_), self.pipeline.sharding))
+        return State(*replicate((wide.words_of(position), np.False_), self.pipeline.devices))
 
     def require_state(self, verb: str, state: Any) -> None:
         if not isinstance(state, State):
@@ -99,7 +116,7 @@ class IndexedReader(Reader):
 
     def position(self, verb: str, state: State) -> int:
         self.require_state(verb, state)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in state):
+        if isinstance(state[0], jax.core.Tracer) or isinstance(state[1], jax.core.Tracer):
             raise TypeError(f"{verb}: the state is traced. Return it from the compiled code first.")
         position, meta = wide.int_of(state.position), self.pipeline.meta
         if np.asarray(state.overrun):
@@ -112,9 +129,48 @@ class IndexedReader(Reader):
         return position
 
     def peek(self, verb: str, state: State) -> tuple[Element, State] | None:
-        if self.position(verb, state) == self.length:
+        if (position := self.position(verb, state)) == self.length:
             return None
-        return fetch(self, placed_for(self.pipeline, state))
+        # The state stays on the host, where the next call needs it.
+        after = State(wide.words_of(position + 1), np.False_)  # type: ignore[arg-type]
+        return self._fetched(position), placed_for(self.pipeline, after)
+
+    def ready(self, state: State) -> Generator[Ready, None, None]:
+        position = self.position("iterate", state)
+        # One element computes much sooner than a block, and may be all that is needed.
+        while position < self.length:
+            yield [self._early(position)], functools.partial(self.moved, state, position)
+            position += 1
+            if self._eager.count >= _EARLY:
+                break
+        yield from super().ready(self.state_at(position))
+
+    @functools.cached_property
+    def _eager(self) -> "_Eager":
+        return _Eager(self.pipeline)
+
+    def _fetched(self, position: int) -> Element:
+        eager = self._eager
+        # Taken out, so that no other thread hands out the same buffers.
+        expected, elements = vars(eager).pop("ahead", (None, []))
+        if eager.count < _EARLY or is_debugging():
+            elements = [self._early(position)]
+        elif position != expected:
+            elements = [fetch(self, self.state_at(position))[0]]
+        elif not elements:
+            elements = fetch_block(self, self.state_at(position))[0][::-1]
+        element = elements.pop()
+        self.pipeline.meta.spec.require_representable()
+        eager.ahead = position + 1, elements
+        return element
+
+    def _early(self, position: int) -> Element:
+        """Index arithmetic is slow to compile, so NumPy plans the first elements."""
+        self._eager.count += 1
+        plans = self._eager.planner.plans(position, 1)
+        return element_of(
+            self, plans if self.pipeline.sharding is None else self.pipeline.placed(plans), 0
+        )
 
     def counted(self, verb: str, position: int, requested: int, after: State) -> int:
         return min(requested, self.length - position)

@@ -18,7 +18,7 @@ class SeriesStats(NamedTuple):
     """What `Dataset.series_stats` returns.
 
     Each field is shaped like an element, with NumPy arrays that have a leading axis of series.
-    Where the count is 0 the other fields are NaN, or 0 if they are integers or booleans.
+    Where the count is 0 the other fields are poison: NaN, or an extreme integer.
     """
 
     count: Element
@@ -71,9 +71,9 @@ class _Totals:
         shift = self._sum / self._count
         std = np.sqrt(np.maximum(self._squares / self._count - shift**2, 0))
         real = jax.dtypes.canonicalize_dtype(np.float64)
+        poison = np.nan if self._is_float else self._least or self._most
         extremes = (
-            np.where(self._count > 0, x, np.nan if self._is_float else 0).astype(self._dtype)
-            for x in (self._min, self._max)
+            np.where(self._count > 0, x, poison).astype(self._dtype) for x in (self._min, self._max)
         )
         moments = (x.astype(real) for x in (self._origin + shift, std))
         return SeriesStats(self._count, *moments, *extremes)

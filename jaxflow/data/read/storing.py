@@ -16,7 +16,7 @@ from jaxflow.data.host.iterable import FromIterable
 from jaxflow.data.host.loading import HostSource
 from jaxflow.data.ops.mix import Mix, StreamMix
 from jaxflow.data.ops.ragged import Ragged
-from jaxflow.data.ops.sources import Arrays
+from jaxflow.data.ops.sources import OnDevice
 from jaxflow.data.read import open_rows
 from jaxflow.data.read.base import AnyState, Reader
 from jaxflow.data.read.reaching import counters, reached
@@ -132,7 +132,7 @@ def _differs(source: Source, fingerprint: Any) -> bool:
 
 
 def _sources(reader: Reader) -> list[Any]:
-    kinds = Arrays, Ragged, HostSource, FromIterable
+    kinds = OnDevice, Ragged, HostSource, FromIterable
     return [node for node in nodes_of(reader.pipeline) if isinstance(node, kinds)]
 
 

@@ -1,7 +1,8 @@
 """Reads a stream, whose state holds its operators' counters, carries and buffers."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ from jaxflow.data.ops.pack.rule import Pack
 from jaxflow.data.ops.shuffle import RecordBuffer
 from jaxflow.data.read import open_rows
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
-from jaxflow.data.read.base import Block, Reader, fetch, shown
+from jaxflow.data.read.base import Block, Reader, Ready, elements_of, fetch, shown
 
 _FOLD_BYTES = 2**20
 
@@ -125,12 +126,40 @@ class StreamReader(Reader):
         return error_for(verb, fault, position)
 
     def peek(self, verb: str, state: StreamState) -> tuple[Element, StreamState] | None:
-        self.position(verb, state)
-        element, after = fetch(self, placed_for(self.pipeline, state))
-        if np.asarray(after.fault) == Fault.OVERRUN:
-            return None
-        self.raise_faults(verb, after)
-        return element, after
+        """Checking a state waits for the device, so the one that was last given out is trusted."""
+        leaves, (known, found) = jax.tree.leaves(state), vars(self).pop("_latest", ((), None))
+        if not (known and len(known) == len(leaves) and all(map(operator.is_, known, leaves))):
+            self.position(verb, state)
+            found = None
+        if found is None:
+            found = fetch(self, placed_for(self.pipeline, state))
+            if fault := int(np.asarray(found[1].fault)):
+                if fault == Fault.OVERRUN:
+                    return None
+                self.raise_faults(verb, found[1])
+        if verb != "done":
+            vars(self)["_latest"] = jax.tree.leaves(found[1]), None
+        elif all(isinstance(leaf, jax.Array) for leaf in leaves):  # `next` will want it.
+            vars(self)["_latest"] = leaves, found
+        return found
+
+    def ready(self, state: StreamState) -> Generator[Ready, None, None]:
+        unrolled, capacity = self.unrolled_capacity(), self._capacity
+        if capacity == unrolled:
+            yield from super().ready(state)
+            return
+        position, count = self.position("iterate", state), capacity
+        while count == capacity:
+            before, (block, _, state) = state, self.pull(state, capacity, capacity)
+            count = self.counted("iterate", position, capacity, state)
+            for start in range(0, count, unrolled):
+                elements = elements_of(self, block, int32(start), unrolled)[: count - start]
+                yield elements, functools.partial(self._within, before, position, start)
+            position += count
+        self.require_end("iterate", state)
+
+    def _within(self, state: StreamState, position: int, start: int, count: int) -> StreamState:
+        return self.moved(state, position, start + count)
 
     def counted(self, verb: str, position: int, requested: int, after: StreamState) -> int:
         if spans_all_processes(self.pipeline.sharding):
@@ -154,7 +183,10 @@ class StreamReader(Reader):
 
     @functools.cached_property
     def _capacity(self) -> int:
-        return self.unrolled_capacity()
+        """Each call copies the state, so one with a large buffer is pulled in long blocks."""
+        unrolled = self.unrolled_capacity()
+        longer = self.capacity(min(2 * self._state_spec.nbytes, BLOCK_BYTES), _MAX_FOLD_BLOCK)
+        return longer if longer >= 2 * unrolled else unrolled
 
     def held_spec(self) -> Spec:
         return self._state_spec
@@ -198,7 +230,7 @@ class StreamReader(Reader):
             return self.moved(self.start(), 0, contents.position)
         held = self._decoded(contents.record, self._state_spec.tree().held)
         state = StreamState(wide.words_of(contents.position), int32(), held)
-        return replicate(state, self.pipeline.sharding)
+        return replicate(state, self.pipeline.devices)
 
     def restore_shards(self, contents: encoding.Contents, positions: Sequence[int]) -> Any:
         if not self._has_another_form(contents):

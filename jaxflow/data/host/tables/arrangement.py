@@ -50,7 +50,8 @@ def of(parts: list[Columns], groups: list[Array], options: Options) -> Arrangeme
             f"but {clocks[0].table.label} has {'numbers' if other.is_clock else 'dates'} there. "
             "Give the time column one type in every file, or pass date_format=.",
         )
-    gap = None if options.max_gap is None else gaps.parsed("max_gap", options.max_gap, clocks[0])
+    has_gaps = options.max_gap is not None and len(clocks[0].rows)  # With no rows it has no type.
+    gap = gaps.parsed("max_gap", options.max_gap, clocks[0]) if has_gaps else None
     first, *others = times.readings(clocks)
     result = _in_time(clocks, first, groups, gap, options)
     for reading in others:
@@ -94,7 +95,10 @@ def _in_time(
     if (order := sorting.order(groups, timeline.instants)) is not None:
         timeline = timeline.reordered(order)
     jumps = None if gap is None else gaps.jumps(timeline, gap)
-    return _segments(order, _changes(groups, order, len(timeline.values)), jumps)._replace(
+    changes = _changes(groups, order, len(timeline.values))
+    if timeline.has_nanoseconds and (np.diff(timeline.ticks) < 0)[~changes[1:]].any():
+        timeline = dataclasses.replace(timeline, is_exactly_ordered=False)
+    return _segments(order, changes, jumps)._replace(
         times=timeline,
         times_repeat=options.group is None and _mostly_repeats(timeline.instants),
         calendar_gaps=gap is not None and gap.follows_calendar,

@@ -27,6 +27,8 @@ FEATURES = [*_OF_DAYS, *_OF_CLOCKS]
 
 
 def columns(times: Timeline, names: Sequence[str]) -> dict[str, Array]:
+    if not len(times.values):
+        return dict.fromkeys(names, np.zeros(0, np.int32))
     if times.values.dtype.kind != "M":
         raise ValueError(
             f"calendar needs dates, but column {times.name!r} holds {times.values.dtype}. Pass "

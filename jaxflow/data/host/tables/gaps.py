@@ -34,12 +34,16 @@ def parsed(option: str, step: Any, times: Times) -> Gap:
         gap = None if times.is_clock else Gap(step)
     elif not times.is_clock:
         pass
+    elif isinstance(step, np.timedelta64) and np.datetime_data(step.dtype)[0] in ("M", "Y"):
+        gap = Gap(0, int(step.astype("m8[M]").astype(np.int64)))
     elif isinstance(step, datetime.timedelta | np.timedelta64):
         gap = Gap(np.timedelta64(step, "us").astype(np.int64))
     # M is months to pandas, but minutes or milliseconds to DuckDB.
     elif isinstance(step, str) and not re.search(r"(^|\d)\s*MS?\b", step):
         text = f"1 {step}" if step.isalpha() else step  # as pandas spells it
-        months, days, fixed = times.table.connection.execute(_PARTS, [text]).fetchone()
+        months, days, fixed = times.table.connection.execute(
+            _PARTS, [re.sub(r"mo$", "mon", text)]
+        ).fetchone()
         gap = None if fixed is None else Gap(fixed, months, days)
     if gap is None or not gap.fixed + (28 * gap.months + gap.days) * DAY >= 0:
         numeric = "a number, or date_format= if it holds dates such as 20240131"

@@ -1,6 +1,7 @@
 """Puts each series on a regular grid of times."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -42,18 +43,19 @@ class _Fit(NamedTuple):
 def of(rows: Arrangement, clocks: Sequence[Times], options: Options) -> Grid | None:
     """None if no time is missing."""
     times, freq = rows.times, options.freq
+    if times is None or not len(times.values):
+        return None
+    if isinstance(freq, str) and re.fullmatch(r"[\d ]*m", freq):
+        raise ValueError(f"freq is {freq!r}, which could be minutes or months. Spell the unit out.")
     step = gaps.parsed("freq", freq, clocks[0])
     if (
-        times is None
-        or min(step) < 0
+        not 0 <= min(step) <= max(step) < np.inf
         or not any(step)
         or (step.months and (step.days or step.fixed))
     ):
         raise ValueError(
             f"freq is {freq!r}. Pass one step above zero, such as '15 minutes' or '3 months'."
         )
-    if not len(times.values):
-        return None
 
     def refuse(row: Any, problem: str) -> ValueError:
         place = row if rows.order is None else rows.order[row]
@@ -104,7 +106,7 @@ def _even(time: Array, step: Any) -> _Fit:
 
 
 def _monthly(time: Array, rows: Arrangement, step: int) -> _Fit:
-    """Each series keeps to one day of the month, or to the last day where a month is shorter."""
+    """Each segment keeps to one day of the month, or to the last day where a month is shorter."""
 
     def first_day(month: Array) -> Array:
         return month.astype("M8[M]").astype("M8[D]").astype(np.int64)
@@ -114,10 +116,10 @@ def _monthly(time: Array, rows: Arrangement, step: int) -> _Fit:
     months = days.astype("M8[D]").astype("M8[M]").astype(np.int64)
     month, is_last = months[places], (days + 1 == first_day(months + 1))[places]
     of_month = day - first_day(months)[places]
-    starts = rows.series_starts
+    starts = rows.starts
     usual = np.where(
         np.logical_and.reduceat(is_last, starts), 30, np.maximum.reduceat(of_month, starts)
-    ).repeat(rows.series_lengths)
+    ).repeat(rows.lengths)
     differs = (of_month != usual) & ~is_last
     steps, rest = np.divmod(np.diff(month), step)
 
@@ -135,7 +137,9 @@ def _best_fit(
     faults = []
     for fit in fits:
         is_wrong = fit.is_off | (fit.steps < 1)
-        is_wrong[rows.series_starts[1:] - 1] = False
+        if times.has_nanoseconds:
+            is_wrong |= np.diff(times.ticks) % 1000 != 0
+        is_wrong[rows.starts[1:] - 1] = False
         if not is_wrong.any():
             return fit
         faults.append(np.flatnonzero(is_wrong))

@@ -20,6 +20,7 @@ _BY_FILE = "filename"
 class Series(NamedTuple):
     columns: dict[str, Array]
     arrangement: Arrangement
+    lengths: Array
     names: dict[str, Array]
     """The group columns, with a row for each series."""
     vocabulary: dict[str, labels.Vocabulary]
@@ -28,21 +29,25 @@ class Series(NamedTuple):
 
 def arranged(tables: Sequence[Table], options: Options) -> Series:
     group, options = options.group or (), _without_absent(tables, options)
-    parts = [columns.read(table, options) for table in tables]
-    parts = [part for part in parts if part.size] or parts[:1]  # A file with no rows has no types.
+    files = [columns.read(table, options) for table in tables]
+    parts = [part for part in files if part.size] or files[:1]  # A file with no rows has no types.
     numbers = _numbers(parts)
     _require_columns(tables[0], [*numbers, *options.categorical], options)
     coded = {name: labels.coded(name, [x.labels[name] for x in parts]) for name in options.labels}
-    keys = {x: coded[x] if x in (options.group or ()) else _by_file(parts) for x in group}
+    keys = {x: coded[x] if x in (options.group or ()) else _by_file(files) for x in group}
     rows = arrangement.of(parts, [codes for codes, _ in keys.values()], options)
     firsts = rows.series_starts if rows.order is None else rows.order[rows.series_starts]
     names = {k: labels.as_column(values)[codes[firsts]] for k, (codes, values) in keys.items()}
+    places = np.arange(len(firsts))
+    if group and not options.group:  # A file with no rows is a series too.
+        names, places = {_BY_FILE: labels.as_column(keys[_BY_FILE][1])}, keys[_BY_FILE][0][firsts]
     result = {name: sorting.taken(numbers.pop(name), rows.order) for name in list(numbers)}
     coded = {x: (sorting.taken(coded[x][0], rows.order), coded[x][1]) for x in options.categorical}
     clocks = [part.times for part in parts if part.times is not None]
     if options.freq is not None and (filled := grid.of(rows, clocks, options)):
-        result = {name: _filled(name, x, filled, options) for name, x in result.items()}
-        coded = {name: _filled_labels(*each, rows, filled) for name, each in coded.items()}
+        result = {name: _filled(name, x, filled, tables[0], options) for name, x in result.items()}
+        # A label holds until the next real row, so a static one stays so and none is foreseen.
+        coded = {name: (codes[filled.sources], own) for name, (codes, own) in coded.items()}
         rows = filled.arrangement
     vocabulary = {}
     for name, given in options.categorical.items():
@@ -51,7 +56,9 @@ def arranged(tables: Sequence[Table], options: Options) -> Series:
         result[name], vocabulary[name] = labels.recoded(name, *coded[name], given)
     if options.calendar and rows.times is not None:
         result |= calendar.columns(rows.times, options.calendar)
-    return Series(result, rows, names, vocabulary, _left_out(parts, options))
+    lengths = np.zeros(max(map(len, names.values()), default=1), np.int64)
+    lengths[places] = rows.series_lengths
+    return Series(result, rows, lengths, names, vocabulary, _left_out(parts, options))
 
 
 def _without_absent(tables: Sequence[Table], options: Options) -> Options:
@@ -91,11 +98,11 @@ def _by_file(parts: list[Columns]) -> tuple[Array, labels.Vocabulary]:
     return codes, tuple(os.path.relpath(path, folder) for path in paths)
 
 
-def _filled(name: str, values: Array, filled: grid.Grid, options: Options) -> Array:
-    times = filled.arrangement.times
-    if name == options.time and times is not None:
+def _filled(name: str, values: Array, filled: grid.Grid, table: Table, options: Options) -> Array:
+    times, column = filled.arrangement.times, table.find(name)
+    if column == table.find(str(options.time)) and times is not None:
         return times.values
-    if name in (options.group or ()):
+    if column in map(table.find, options.group or ()):
         return values[filled.sources]
     if values.dtype.kind != "f":
         floats = values.astype(jax.dtypes.canonicalize_dtype(np.float64))
@@ -111,17 +118,6 @@ def _filled(name: str, values: Array, filled: grid.Grid, options: Options) -> Ar
     values = values[filled.sources]
     values[filled.added] = np.nan
     return values
-
-
-def _filled_labels(
-    codes: Array, values: labels.Vocabulary, rows: Arrangement, filled: grid.Grid
-) -> tuple[Array, labels.Vocabulary]:
-    """A label that never changes within a series is static, and holds in its missing rows too."""
-    result = codes[filled.sources]
-    if (codes != codes[rows.series_starts].repeat(rows.series_lengths)).any():
-        values += (None,) * (None not in values)
-        result[filled.added] = len(values) - 1
-    return result, values
 
 
 def _left_out(parts: list[Columns], options: Options) -> tuple[str, ...]:

@@ -1,34 +1,62 @@
 """What the verbs with several inputs have in common."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import select
-from jaxflow.data.core.indexed import Operator, Plan, only_where, rows_at
+from jaxflow.data.core import index_tables
+from jaxflow.data.core.indexed import Operator, Plan, Request, only_where, rows_at
 from jaxflow.data.core.metadata import UNDECODED, Lineage, Node, yields_records
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.records import Choosing, Draw, Records, Step, in_turns
 from jaxflow.data.core.spec import Element, require_same
 from jaxflow.data.core.stream import Pipeline, Stream
+from jaxflow.data.core.wide import u64
 from jaxflow.data.ops.shared.in_order import as_stream
+from jaxflow.data.ops.shared.stacking import Stack, stacks_of
 
 
 @pytree
 class Choice(Operator):
-    """Fetches from every input and keeps one, since a branch would not vectorise.
+    """Fetches from every branch and keeps one, since a conditional would not vectorise.
 
-    Its plan is the number of the input to keep, and a plan for each.
+    A branch is a stack of inputs, or one that is in none. The plan is the number of the branch to
+    keep, and a plan for each.
     """
 
     inputs: tuple[Operator, ...]
+    stacks: tuple[Stack, ...]
 
-    def planned(self, chosen: jax.Array, parts: list[Plan]) -> Plan:
-        return chosen, [only_where(chosen == number, part) for number, part in enumerate(parts)]
+    def with_inputs(self, inputs: tuple[Any, ...]) -> Self:
+        return dataclasses.replace(self, inputs=inputs, stacks=())
+
+    @property
+    def _alone(self) -> list[int]:
+        stacked = {number for stack in self.stacks for number in stack.members}
+        return [number for number in range(len(self.inputs)) if number not in stacked]
+
+    def planned(self, chosen: Any, request: Request) -> Plan:
+        """The request's indices are within the chosen inputs."""
+        branches, xp = [*(x.members for x in self.stacks), *([n] for n in self._alone)], request.xp
+        places = np.zeros((2, len(self.inputs)), np.int32)
+        for number, members in enumerate(branches):
+            places[0, members], places[1, members] = number, range(len(members))
+        branch, row = (_entries(x, chosen) for x in places) if self.stacks else (chosen, None)
+        parts = []
+        for number, members in enumerate(branches):
+            is_own = branch == number
+            own = request.at(xp.where(is_own, request.index, u64(0)))
+            if number < len(self.stacks):
+                parts.append(self.stacks[number].locate(xp.where(is_own, row, np.int32(0)), own))
+            else:
+                parts.append(only_where(is_own, self.inputs[members[0]].locate(own)))
+        return branch, parts
 
     def assemble(self, plan: Plan, axes: int) -> Element:
         chosen, parts = plan
@@ -39,7 +67,8 @@ class Choice(Operator):
                 result = select(chosen == number, candidate, result)
             return result
 
-        fetched = (x.assemble(part, axes) for x, part in zip(self.inputs, parts, strict=True))
+        branches = [*(x.template for x in self.stacks), *(self.inputs[n] for n in self._alone)]
+        fetched = (x.assemble(part, axes) for x, part in zip(branches, parts, strict=True))
         return jax.tree.map(choose, *fetched)
 
     passes_records = True
@@ -55,6 +84,16 @@ class Choice(Operator):
     @property
     def decoder(self) -> Step:
         return Choosing([each.decoder for each in self.inputs])
+
+
+def _entries(table: Any, rows: Any) -> Any:
+    return index_tables.look_up(table, rows).astype(np.int32)
+
+
+def stacked(inputs: Sequence[Operator]) -> tuple[tuple[Operator, ...], tuple[Stack, ...]]:
+    """The fields of a `Choice`. The host plans each of its inputs by itself."""
+    on_host = any(Lineage.ON_HOST in each.meta.lineage for each in inputs)
+    return tuple(inputs), () if on_host else stacks_of(inputs)
 
 
 @pytree

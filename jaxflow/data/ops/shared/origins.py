@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.data.core import planning, wide
-from jaxflow.data.core.arrays import is_concrete
+from jaxflow.data.core import planning
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length
 from jaxflow.data.core.index_tables import Integers
 from jaxflow.data.core.indexed import Lookup, Operator, Plan, Request, Source, Unary, is_lookup
@@ -19,7 +18,7 @@ from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
 from jaxflow.data.ops.select import Select
 from jaxflow.data.ops.shared.boundaries import ManySegments, OneSegment
-from jaxflow.data.ops.sources import Arrays
+from jaxflow.data.ops.sources import Arrays, Fingerprinted
 from jaxflow.data.ops.zip_datasets import Zip
 
 MAX_CHECKED = 2**30
@@ -29,15 +28,10 @@ _REMEDY = "Split first, and then concatenate, zip or oversample within a part."
 
 
 @pytree
-class Cached(Arrays):
+class Cached(Arrays, Fingerprinted):
     origin: Operator
     """The `index_arithmetic` of what was computed."""
-    digest: jax.Array
-    """Its `fingerprint` as two words, which are zero if it has none."""
-
-    def fingerprint(self, reread: bool = False) -> str | None:
-        number = wide.int_of(self.digest) if is_concrete(self.digest) else 0
-        return f"{number:016x}" if number else None
+    fingerprint = Fingerprinted.fingerprint
 
 
 @pytree

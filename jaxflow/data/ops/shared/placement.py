@@ -17,10 +17,11 @@ class Even:
     first: int = static()
     shift: int = static()
     edge: int = static()
+    varying = "first", "edge"
 
     def find(self, item: jax.Array) -> tuple[jax.Array, jax.Array]:
-        edge = wide.namespace(item).full_like(item, u64(self.edge))
-        return item * u64(self.shift) + u64(self.first), edge
+        edge = wide.namespace(item).full_like(item, wide.number(self.edge))
+        return item * u64(self.shift) + wide.number(self.first), edge
 
 
 @pytree

@@ -23,9 +23,10 @@ _MAX_DRAWN = 4096
 class Slice(Unary):
     start: int = static()
     spacing: int = static(default=1)
+    varying = ("start",)
 
     def locate(self, request: Request) -> Plan:
-        index = request.index * u64(self.spacing) + u64(self.start)
+        index = request.index * u64(self.spacing) + wide.number(self.start)
         stride = request.stride * self.spacing if (request.run or 1) > 1 else 1
         return self.upstream.locate(request.at(index, stride=stride))
 
