@@ -235,6 +235,201 @@ def lists(x):
     return [joined, some, size, raw.TensorListLength(input_handle=rows)]
 
 
+def convolutions(x, w):
+    nchw, first = tf.transpose(x, [0, 3, 1, 2]), {"data_format": "NCHW"}
+    pads, ones, steps = [0, 0, 1, 2, 3, 0, 0, 0], [1, 1, 1, 1], [1, 2, 3, 1]
+    layouts = [
+        {"strides": steps, "padding": "SAME"},
+        {"strides": [1, 2, 2, 1], "padding": "VALID"},
+        {"strides": ones, "padding": "SAME", "dilations": [1, 2, 3, 1]},
+        {"strides": steps, "padding": "EXPLICIT", "explicit_paddings": pads},
+    ]
+    plain = [raw.Conv2D(input=x, filter=w, **layout) for layout in layouts]
+    even = [layouts[1], layouts[0] | {"strides": [1, 2, 2, 1]}, layouts[3] | {"strides": ones}]
+    deep = [raw.DepthwiseConv2dNative(input=x, filter=w, **layout) for layout in even]
+    back = {"input_sizes": tf.shape(x), "filter": w}
+    return [
+        *plain,
+        *deep,
+        *(
+            raw.Conv2DBackpropInput(out_backprop=y, **back, **each)
+            for y, each in zip(plain, layouts, strict=True)
+        ),
+        raw.Conv2DBackpropInput(input_sizes=[7, 9], filter=w, out_backprop=plain[0], **layouts[0]),
+        raw.DepthwiseConv2dNativeBackpropInput(out_backprop=deep[1], **back, **even[1]),
+        raw.Conv2D(input=x, filter=w[:, :, :2], strides=ones, padding="SAME"),
+        # TensorFlow's own kernels take this format only on a GPU, so XLA computes these.
+        *compiled(
+            lambda: [
+                y := raw.Conv2D(
+                    input=nchw, filter=w, strides=[1, 1, 2, 3], padding="SAME", **first
+                ),
+                raw.DepthwiseConv2dNative(
+                    input=nchw,
+                    filter=w,
+                    strides=ones,
+                    padding="VALID",
+                    dilations=[1, 1, 2, 2],
+                    **first,
+                ),
+                raw.Conv2DBackpropInput(
+                    input_sizes=[2, 4, 7, 9],
+                    filter=w,
+                    out_backprop=y,
+                    strides=[1, 1, 2, 3],
+                    padding="SAME",
+                    **first,
+                ),
+                raw.MaxPool(
+                    input=nchw, ksize=[1, 1, 3, 2], strides=[1, 1, 2, 3], padding="SAME", **first
+                ),
+                raw.AvgPool(
+                    value=nchw, ksize=[1, 1, 3, 2], strides=[1, 1, 2, 3], padding="SAME", **first
+                ),
+            ]
+        ),
+    ]
+
+
+def compiled(function):
+    return tf.function(function, jit_compile=True, autograph=False)()
+
+
+def images(x, w):
+    window, channel = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 3, 1]}, w[0, 0, :, 0]
+    statistics = {"scale": channel, "offset": -channel, "mean": channel * 2, "variance": channel**2}
+    sizes, modes = (
+        [(3, 20), (14, 4), (1, 1), (5, 17)],
+        [{}, {"align_corners": True}, {"half_pixel_centers": True}],
+    )
+    blocks = tf.space_to_batch_nd(x, [2, 3], [[1, 2], [3, 0]])
+    return [
+        *(raw.MaxPool(input=-tf.abs(x), **window, padding=p) for p in ("SAME", "VALID")),
+        *(raw.AvgPool(value=x, **window, padding=p) for p in ("SAME", "VALID")),
+        raw.MaxPool(
+            input=-tf.abs(x),
+            **window,
+            padding="EXPLICIT",
+            explicit_paddings=[0, 0, 2, 1, 0, 1, 0, 0],
+        ),
+        raw.MaxPool(
+            input=tf.cast(x * 9, "int32"), ksize=[1, 1, 1, 2], strides=[1, 1, 1, 2], padding="VALID"
+        ),
+        raw.MaxPoolV2(input=x, **window, padding="SAME"),
+        *(
+            f(x=x, **statistics, is_training=False)[0]
+            for f in (raw.FusedBatchNorm, raw.FusedBatchNormV2)
+        ),
+        *raw.FusedBatchNormV3(
+            x=tf.transpose(x, [0, 3, 1, 2]),
+            **statistics,
+            epsilon=0.1,
+            is_training=False,
+            data_format="NCHW",
+        )[:3],
+        *(
+            f(images=x, size=size, **mode)
+            for f in (raw.ResizeBilinear, raw.ResizeNearestNeighbor)
+            for size in sizes
+            for mode in modes
+        ),
+        raw.ResizeBilinear(images=tf.cast(tf.abs(x) * 9, "uint8"), size=[4, 4]),
+        *(
+            blocks,
+            tf.batch_to_space(blocks, [3, 2], [[0, 4], [1, 1]]),
+            tf.space_to_batch_nd(x, [4], [[0, 1]]),
+        ),
+        tf.scatter_nd([[1], [1], [3]], x[0, 0, :3] > 0, [5, 4]),
+    ]
+
+
+def cells(x, w):
+    state = {"cs_prev": x[1, :, :2] * 3, "h_prev": x[2, :, :2]}
+    weights = state | {"w": w, "wci": w[0, :2], "wcf": w[1, :2], "wco": w[2, :2], "b": w[3]}
+    settings = [
+        {},
+        {"use_peephole": True, "cell_clip": 0.4, "forget_bias": 2.0},
+        {"cell_clip": -1.0},
+    ]
+    short = raw.BlockLSTM(seq_len_max=2, x=x, **weights)
+    return [
+        *(raw.LSTMBlockCell(x=x[0], **weights, **each) for each in settings),
+        *(raw.BlockLSTM(seq_len_max=3, x=x, **weights, **each) for each in settings),
+        *(short.cs, short.h, raw.BlockLSTMV2(seq_len_max=3, x=x, **weights, use_peephole=True)),
+        raw.GRUBlockCell(
+            x=x[0], h_prev=x[1, :, :2], w_ru=w[:, :4], w_c=w[:, 4:6], b_ru=w[0, :4], b_c=w[1, :2]
+        ),
+    ]
+
+
+def any_shapes(*values):
+    return [tf.TensorShape(None)] * len(values)
+
+
+def appended(goes_on, write, x, **options):
+    """A loop that doubles `x`, and writes to a list that starts empty."""
+    start = 0, x, tf.TensorArray("float32", 0, dynamic_size=True, clear_after_read=False)
+    body = lambda t, y, items: (t + 1, y * 2, write(t, y, items))  # noqa: E731
+    return tf.while_loop(
+        lambda t, y, _: goes_on(t, y), body, start, tuple(any_shapes(*start)), **options
+    )[2]
+
+
+def is_small(_, y):
+    return tf.reduce_sum(tf.abs(y)) < 3000
+
+
+def each_step(t, y, items):
+    return items.write(t, y)
+
+
+def decoders(x):
+    """The graph bounds each of these lists."""
+
+    def sometimes(t, y, items):
+        return tf.cond(tf.reduce_max(y) > 9, lambda: items.write(items.size(), y), lambda: items)
+
+    def twice(t, y, items):
+        return tf.while_loop(
+            lambda n, _: n < 2, lambda n, a: (n + 1, a.write(2 * t + n, y)), (0, items)
+        )[1]
+
+    counted = appended(lambda t, _: t < tf.shape(x)[0], twice, x)
+    early = appended(lambda t, y: (t < 20) & is_small(t, y), each_step, x)
+    by_cond = appended(
+        lambda t, y: tf.cond(is_small(t, y), lambda: t <= 30, lambda: False), each_step, x
+    )
+    picked = appended(is_small, sometimes, x, maximum_iterations=12)
+    by_hand = tf.TensorArray("float32", 1, dynamic_size=True).write(0, x).write(1, -x)
+    return [
+        *(counted.stack(), early.stack(), early.size(), by_cond.concat(), picked.stack()),
+        *(tf.transpose(tf.cast(early.stack(), "int32"), [1, 0, 2]), early.read(2), by_hand.stack()),
+    ]
+
+
+def unbounded(x):
+    """It needs `max_list_size`, and later ops need its length."""
+    stacked = appended(is_small, each_step, x).stack()
+    return [stacked, tf.reduce_mean(stacked, 0), tf.concat([stacked[::-1], x[None]], 0)]
+
+
+def pushed(x):
+    def push(items, y):
+        return raw.TensorListPushBack(input_handle=items, tensor=y)
+
+    kind = {"element_shape": tf.shape(x), "element_dtype": "float32"}
+    start = push(raw.EmptyTensorList(max_num_elements=25, **kind), x), x
+    items, _ = tf.while_loop(
+        lambda _, y: is_small(0, y), lambda items, y: (push(items, y), y * 2), start
+    )
+    rest, last = raw.TensorListPopBack(input_handle=push(items, -x), **kind)
+    return [
+        raw.TensorListStack(input_handle=rest, **kind),
+        last,
+        raw.TensorListLength(input_handle=items),
+    ]
+
+
 def cases(seed):
     """name: (function, inputs, whether control flow is version 2)."""
     rng = np.random.default_rng(seed)
@@ -244,6 +439,10 @@ def cases(seed):
     whole = rng.integers(-50, 50, (3, 4, 5), np.int32)
     divisors = rng.choice(np.array([-7, -2, 1, 3, 40], np.int32), 5)
     indices, one = rng.integers(0, 3, (3, 2), np.int32), np.int32(1)
+    image, kernel, weights = (
+        rng.normal(size=shape).astype(np.float32) / 2
+        for shape in [(2, 7, 9, 4), (3, 2, 4, 6), (7, 8)]
+    )
     plain = {
         "one float": (each(ANY_FLOAT), [floats]),
         "not finite": (each("IsNan IsInf IsFinite Abs Neg Sigmoid Tanh Softplus"), [edges]),
@@ -265,12 +464,18 @@ def cases(seed):
         "64 bits": (wide, [np.int64(7), x[0, 0].astype(np.float64)]),
         "lists": (lists, [x]),
         "rest": (rest, [x, indices[:, 0]]),
+        "convolutions": (convolutions, [image, kernel]),
+        "images": (images, [image, kernel]),
+        "cells": (cells, [x / 2, weights]),
     }
     loops = {
         "recurrent": (recurrent, [x, np.array([2, 0, 1, 2], np.int32)]),
         "nested": (nested, [x, one]),
         "no trips": (no_trips, [x[0, :0]]),
         "pieces": (pieces, [x]),
+        "decoders": (decoders, [x[0]]),
+        "unbounded": (unbounded, [x[0]]),
+        "pushed": (pushed, [x[0]]),
     }
     single = {name: (*case, False) for name, case in plain.items()}
     single["frozen"] = frozen, [x[0, 0], np.int32(5)], True
@@ -298,7 +503,7 @@ def run(function, inputs, version_2):
     v1.enable_control_flow_v2() if version_2 else v1.disable_control_flow_v2()
     with tf.Graph().as_default() as graph:
         fed = [v1.placeholder(x.dtype, [None] * x.ndim, f"in{n}") for n, x in enumerate(inputs)]
-        if function in (shapes, products):  # unstack and tensordot need sizes
+        if function in (shapes, products, convolutions):  # unstack, tensordot and XLA need sizes
             fed[0].set_shape(inputs[0].shape)
         if function is frozen:
             function = freeze(function, fed)

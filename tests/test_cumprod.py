@@ -236,3 +236,25 @@ def test_it_exports_and_scans_associatively(platform, length, monkeypatch):
 def test_misuse_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         cumprod(*arguments)
+
+
+@pytest.mark.parametrize("spread", [1e-3, 1e-5])
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_its_error_is_no_worse_than_a_loop_s(spread, platform):
+    x = np.random.default_rng(0).uniform(1 - spread, 1 + spread, 300_001).astype(np.float32)
+    exact = np.cumprod(x.astype(np.float64))
+    solve = jax.jit(
+        lambda x: recurrence.Recurrence(recurrence.Steps(x), 0, False, platform).solve(True)
+    )
+    assert abs(np.asarray(solve(x)) / exact - 1).max() < min(
+        abs(np.cumprod(x) / exact - 1).max(), 1e-6
+    )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_accelerator_s_form_overflows_only_where_a_loop_does(reverse):
+    x = hard_rows(203)
+    solve = jax.jit(
+        lambda x: recurrence.Recurrence(recurrence.Steps(x), 1, reverse, "cuda").solve(True)
+    )
+    np.testing.assert_allclose(solve(x), sequential(x, 1, False, reverse), rtol=1e-4)

@@ -2,6 +2,7 @@ import html
 import itertools
 import random
 import re
+import shutil
 import xml.etree.ElementTree as ET
 
 import jax
@@ -275,47 +276,41 @@ def test_a_bad_argument_is_named(arguments, error, message):
         g.lower([n], [n])(*arguments)
 
 
-def test_no_long_edge_of_a_drawing_passes_behind_a_node():
-    g = Graph()
-    nest(g, g.placeholder("x"), 2)
-    svg = ET.fromstring(g._repr_svg_())
-    corners = [x.get("transform")[10:-1].split() for x in svg.findall("{*}g[@class='node']")]
-    paths = " ".join(path.get("d") for path in svg.findall("{*}g/{*}path"))
-    downwards = re.findall(r"(\d+) (\d+)V(\d+)C", paths)
-    upwards = [(x, top, end) for end, x, top in re.findall(r"V(\d+)H(\d+)V(\d+)H", paths)]
-    assert (len(upwards) >= 2, len(downwards) >= 2) == (True, True)
-    for x, top, bottom in np.array(downwards + upwards, int):
-        for left, y in np.array(corners, int):
-            assert not (left <= x <= left + 112 and y < bottom and top < y + 34)
-
-
+@pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 def test_a_drawing_has_each_node_inside_its_frames_box():
-    g = Graph()
-    nest(g, g.placeholder("<script>&"), 2)
+    g, name = Graph(), '<script>&amp;"\\N'
+    nest(g, g.placeholder(name), 2)
     skeleton(g, g.constant(0), bind=False)
-    groups = ET.fromstring(g._repr_svg_()).findall("{*}g[@class]")
-    frames = {
-        x.find("{*}text").text: x.find("{*}rect") for x in groups if x.get("class") == "frame"
-    }
-    corners = {
-        x.find("{*}title").text: [float(n) for n in x.get("transform")[10:-1].split()]
-        for x in groups
-        if x.get("class") == "node"
-    }
+    svg = ET.fromstring(g._repr_svg_())
+
+    def texts(kind):
+        return {
+            x.findall(".//{*}text")[-1].text: x for x in svg.findall(f".//{{*}}g[@class='{kind}']")
+        }
 
     def boxes_around(name):
-        x, y = corners[name]
+        place = [float(texts("node")[name].find(".//{*}text").get(axis)) for axis in "xy"]
+        outlines = {
+            frame: np.array(re.findall(r"([-\d.]+),([-\d.]+)", x.find("{*}path").get("d")), float)
+            for frame, x in texts("cluster").items()
+        }
         return sorted(
-            frame
-            for frame, box in frames.items()
-            if 0 < x - float(box.get("x")) < float(box.get("width"))
-            and 0 < y - float(box.get("y")) < float(box.get("height"))
+            k for k, x in outlines.items() if ((x.min(0) < place) & (place < x.max(0))).all()
         )
 
-    assert len({tuple(corner) for corner in corners.values()}) == len(g.operations)
+    assert len(texts("node")) == len(g.operations)
     innermost = next(node.name for node in g.operations if node.type == "sin")
     assert boxes_around(innermost) == ["level 1", "level 2"]
-    assert (boxes_around("<script>&"), boxes_around("switch")) == ([], ["loop"])
+    assert (boxes_around(name), boxes_around("switch")) == ([], ["loop"])
+    assert svg.find(".//{*}script") is None
+
+
+def test_without_graphviz_a_graph_shows_as_text(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    g = Graph()
+    skeleton(g, g.placeholder("x"))
+    assert g._repr_svg_() is None
+    assert re.search(r"Switch 'switch' +<- \S+:0, \S+:0 +in frame 'loop'", repr(g))
 
 
 def test_a_function_and_a_value_show_their_names():

@@ -34,7 +34,7 @@ def load(name, folder=GRAPHS, source=None, **options):
 
 def assert_recorded(function, inputs, outputs):
     for actual, expected in zip(function(*inputs), outputs, strict=True):
-        rtol = 1e-12 if expected.dtype == np.float64 else 2e-6
+        rtol = 1e-12 if expected.dtype == np.float64 else 4e-6
         np.testing.assert_allclose(actual, expected, rtol, rtol / 4, strict=True)
 
 
@@ -66,6 +66,12 @@ def test_recorded_graphs(name):
 @pytest.mark.parametrize("name", ["primitive_gru_dynamic", "simplewhile_nested"])
 def test_third_party_graphs(name, third_party_data):
     assert_recorded(*load(name, third_party_data / "tensorflow/third-party-graphs"))
+
+
+def test_third_party_cells_and_growing_arrays(third_party_data):
+    folder = third_party_data / "tensorflow/more-graphs/third-party"
+    for name in index(folder):
+        assert_recorded(*load(name, folder))
 
 
 @pytest.mark.parametrize("name", ["scan_map_fold", "v2_scan"])

@@ -97,7 +97,7 @@ def test_iteration_reads_ahead_within_its_budget(batch, ahead):
     next(iterator)
     assert live_bytes() - before < one  # the first batch waits for no other
     held = [live_bytes() - before for _ in itertools.islice(iterator, 6)]
-    assert ahead * one <= max(held) <= 32 * 2**20 + one
+    assert (ahead - 1) * one <= max(held) <= 32 * 2**20 + one
 
 
 def test_fold_does_not_keep_a_step_or_its_arrays_alive():

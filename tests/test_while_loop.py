@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 import weakref
 
 import jax
@@ -439,3 +440,68 @@ def test_fold_differentiates_a_validation_loss_in_the_learning_rate_and_the_data
     expected = jax.grad(by_scan, BOTH)(0.002, inputs)
     assert np.abs(expected[1][:50]).min() > 0
     assert_close(jax.grad(by_fold, BOTH)(0.002, inputs), expected, rtol=1e-3)
+
+
+def test_a_gradient_stores_few_of_a_large_carry():
+    carry, ds = jax.ShapeDtypeStruct((2**23,), np.float32), jf.data.range(10**6).map(jnp.sin)
+
+    def folded(steps):
+        return lambda c: jf.control.fold(lambda c, x: jnp.tanh(c * x), c, ds, steps=steps)[0].sum()
+
+    def looped(c):
+        return jf.control.while_loop(lambda c: c[0] < 2, jnp.sin, c).sum()
+
+    stored = [scratch_bytes(jax.grad(f), carry) / 2**25 for f in (folded(3), looped, folded(None))]
+    assert (np.array(stored) < [6, 13, 22]).all()
+
+
+def test_the_smallest_stack_reverses_a_long_loop(monkeypatch):
+    monkeypatch.setattr("jaxflow._loop.schedule._STACK_BYTES", 1)
+
+    def power(x):
+        return jf.control.while_loop(
+            lambda c: c[0] < 30_001, lambda c: (c[0] + 1, c[1] * x), (0, 1.0)
+        )[1]
+
+    assert jax.grad(power)(1.0) == 30_001
+
+
+@pytest.mark.parametrize("by_slice", [False, True])
+def test_a_trajectory_is_not_copied_at_each_step(by_slice):
+    def total(xs):
+        def body(c):
+            t, h = c[0], jnp.tanh(c[1] + xs[c[0]])
+            return (
+                t + 1,
+                h,
+                jax.lax.dynamic_update_index_in_dim(c[2], h, t, 0)
+                if by_slice
+                else c[2].at[t].set(h),
+            )
+
+        return jnp.square(
+            jf.control.while_loop(lambda c: c[0] < 77, body, (0, xs[0], jnp.ones_like(xs)))[2]
+        ).sum()
+
+    def by_scan(xs):
+        return jnp.square(
+            jax.lax.scan(lambda h, x: (jnp.tanh(h + x),) * 2, xs[0], xs[:77])[1]
+        ).sum()
+
+    xs = np.random.default_rng(0).normal(size=(99, 5)).astype(np.float32)
+    np.testing.assert_allclose(jax.grad(total)(xs), jax.grad(by_scan)(xs), 1e-4, 1e-6)
+    np.testing.assert_allclose(jax.hessian(total)(xs), jax.hessian(by_scan)(xs), 1e-3, 1e-5)
+    blocks = jax.jit(jax.grad(total)).lower(xs).compile().as_text().split("\n\n")
+    in_loops = [x for x in blocks if "region" in x.partition("(")[0]]
+    assert in_loops
+    assert not any(re.search(r"f32\[99,5\]\S* copy\(", x) for x in in_loops)
+
+
+def test_jax_still_shows_the_effects_that_a_step_may_repeat():
+    from jaxflow._loop import front
+
+    traced = jax.make_jaxpr(
+        lambda x: jax.debug.print("{}", jax.lax.psum(x, "d")), axis_env=[("d", 2)]
+    )(1.0)
+    kinds = front._named_axis_effects(), front._debug_effects()
+    assert [sum(isinstance(x, kind) for x in traced.effects) for kind in kinds] == [1, 1]

@@ -21,10 +21,6 @@ from jaxflow._tracing import AnyFunction, is_debugging, is_tracing, varying_axes
 Carry = TypeVar("Carry")
 Condition = Callable[[Arguments], jax.Array]
 
-# Effects that may happen again when a step is recomputed. JAX exports no types for them.
-_NAMED_AXIS = "NamedAxisEffect"
-_REPEATABLE = {_NAMED_AXIS, "DebugEffect"}
-
 
 class Steps(NamedTuple):
     """How many steps a loop will take, where that is known when it starts.
@@ -156,14 +152,16 @@ def _run(
 
     body, forward = (Body(functools.partial(step, x), carried) for x in (plain, for_loops(plain)))
     effects = test.effects | plain.effects
-    replayable = all(type(effect).__name__ in _REPEATABLE for effect in effects)
+    replayable = all(
+        isinstance(effect, _named_axis_effects() + _debug_effects()) for effect in effects
+    )
     inputs = [jax.lax.stop_gradient(x) if replayable else x for x in arguments]
     counting, inputs = _counting(forward, cond, inputs)
     carry = _looped(goes_on, counting, inputs, steps)
     count = carry.pop(end)
     finished = None if limit is None else ~cond(put(inputs, carry))
     if replayable:
-        named = frozenset(x for x in plain.effects if type(x).__name__ == _NAMED_AXIS)
+        named = frozenset(x for x in plain.effects if isinstance(x, _named_axis_effects()))
         carry |= with_derivative(carry, body, named, depth, count, arguments)
     return put(arguments, carry)[:size], finished
 
@@ -193,6 +191,21 @@ def _looped(goes_on: Condition, body: Body, inputs: Arguments, steps: Steps | No
 
     step = jax.jit(step)  # It is then traced once for all three loops.
     return jax.lax.platform_dependent(first, cuda=in_blocks, rocm=in_blocks, default=one_by_one)
+
+
+@functools.cache
+def _named_axis_effects() -> tuple[type, ...]:
+    """A step that is recomputed may repeat these. JAX exports no types, but a trace shows them."""
+    with jax.core.eval_context():
+        traced = jax.make_jaxpr(lambda: jax.lax.axis_index("lanes"), axis_env=[("lanes", 2)])()
+    return tuple(map(type, traced.effects))
+
+
+@functools.cache
+def _debug_effects() -> tuple[type, ...]:
+    """Likewise."""
+    with jax.core.eval_context():
+        return tuple(map(type, jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects))
 
 
 def _counting(body: Body, cond: Condition, arguments: Arguments) -> tuple[Body, list[jax.Array]]:

@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxflow._elementwise import select
 from jaxflow._loop import lockstep
 from jaxflow._loop.body import Arguments, Body, LeavesByIndex, pick, put
 from jaxflow._loop.operation import COUNT, Reversible, Vmap
-from jaxflow._loop.schedule import in_reverse
+from jaxflow._loop.rows import in_place
+from jaxflow._loop.schedule import in_reverse, within_budget
 from jaxflow._tracing import varying_axes
 
 
@@ -168,15 +170,19 @@ class _Reversal(Reversible):
         jaxpr = jax.make_jaxpr(both)(list(primals), seeds)
         needed = _upstream(jaxpr, list(range(len(primals))), results, [None]) & set(body.carried)
 
+        pull = jaxpr_as_fun(in_place(jaxpr))
+
         def advance(carry: LeavesByIndex) -> LeavesByIndex:
             following = both(put(primals, carry), seeds)[0]
             return {index: following[index] for index in carry}
 
         def retreat(carry: LeavesByIndex, later: LeavesByIndex) -> LeavesByIndex:
-            pulled = both(put(primals, carry), later)[1]
+            flat = pull(*jax.tree.leaves((put(primals, carry), later)))
+            pulled = dict(zip(sorted(later), flat[len(body.carried) :], strict=True))
             return {i: x if i in body.carried else x + later[i] for i, x in pulled.items()}
 
-        return in_reverse(count, self.depth, advance, retreat, pick(primals, needed), seeds)
+        start = pick(primals, needed)
+        return in_reverse(count, within_budget(self.depth, start), advance, retreat, start, seeds)
 
     def pull(
         self, count: jax.Array, arguments: Arguments, wrt: set[int], seeds: LeavesByIndex

@@ -5,6 +5,7 @@ reversed while none is recomputed more than r times, and no schedule does better
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from jaxflow._elementwise import row, set_row
 MAX_STEPS = 2**31 - 1
 _UNBOUNDED_DEPTH = 64
 _BOUNDED_DEPTH = 48  # The least that still reverses 20,000 steps in three passes.
-_MAX_PASSES = 10  # enough for MAX_STEPS at either depth
+_STACK_BYTES, _MIN_DEPTH = 2**28, 8
 
 
 def depth_for(bound: int | None) -> int:
@@ -28,11 +29,19 @@ def depth_for(bound: int | None) -> int:
     return min(math.isqrt(2 * bound) + 2, _BOUNDED_DEPTH + 1, max(bound, 2))
 
 
+def within_budget(depth: int, carry: Any) -> int:
+    """Fewer of a large carry. Below `_MIN_DEPTH`, the passes would grow too quickly."""
+    nbytes = sum(x.size * x.dtype.itemsize for x in map(jax.typeof, jax.tree.leaves(carry)))
+    return min(depth, max(_STACK_BYTES // max(nbytes, 1), _MIN_DEPTH))
+
+
 @functools.cache
 def _reach(depth: int) -> np.ndarray[Any, Any]:
     """How many steps can be reversed, by checkpoints and passes."""
-    rows = [[math.comb(s + r, r) for r in range(_MAX_PASSES + 1)] for s in range(depth)]
-    return np.minimum(rows, MAX_STEPS).astype(np.int32)
+    fewest = max(depth, _MIN_DEPTH) - 1
+    passes = next(r for r in itertools.count() if math.comb(fewest + r, r) >= MAX_STEPS)
+    rows = [[min(math.comb(s + r, r), MAX_STEPS) for r in range(passes + 1)] for s in range(depth)]
+    return np.array(rows, np.int32)
 
 
 def _stride(depth: int, checkpoints: jax.Array, length: jax.Array) -> jax.Array:

@@ -9,17 +9,19 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 
 class Rewriter:
-    """Applies `change` to each equation, and `change_value` to constants and results.
+    """Applies `change` to each equation, `change_all` to each list of them, and `change_value` to
+    constants and results.
 
     What neither changes stays the same object, so JAX's caches still know it.
     """
 
     def __init__(
         self,
-        change: Callable[[JaxprEqn], JaxprEqn],
+        change: Callable[[JaxprEqn], JaxprEqn] = lambda equation: equation,
         change_value: Callable[[Any], Any] = lambda value: value,
+        change_all: Callable[[Any], Any] = lambda equations: equations,
     ) -> None:
-        self._change, self._change_value = change, change_value
+        self._change, self._change_value, self._change_all = change, change_value, change_all
         # None marks a jaxpr that is unchanged, which as its own value would never be freed.
         self._done = weakref.WeakKeyDictionary[Any, Any]()
 
@@ -32,7 +34,7 @@ class Rewriter:
     def _rewritten(self, jaxpr: Any) -> Any:
         changes = {"consts": _each(self._change_value, getattr(jaxpr, "consts", ()))}
         if isinstance(jaxpr, Jaxpr):  # In recent JAX, a closed jaxpr is one too.
-            changes["eqns"] = _each(self._equation, jaxpr.eqns)
+            changes["eqns"] = self._change_all(_each(self._equation, jaxpr.eqns))
             changes["outvars"] = _each(self._change_value, jaxpr.outvars)
         else:
             changes["jaxpr"] = self(jaxpr.jaxpr)

@@ -38,7 +38,8 @@ def fold(
     Starts from `state`, or the beginning, and takes at most `steps` steps, which endless data
     requires. Returns the last carry, and the state to continue from. It is pure, so it runs under
     jit, vmap and pmap. Each call traces `step`, and compiles only if that computes something new:
-    another `state`, `steps` or data of the same shape never recompiles.
+    another `state`, `steps` or data of the same shape never recompiles. Under a transformation, a
+    `steps` that is not traced limits the carries that a gradient stores.
 
     >>> ds = jf.data.range(10)
     >>> total, state = jf.control.fold(jnp.add, 0, ds, steps=4)
@@ -59,7 +60,8 @@ def fold(
             placed_for(reader.pipeline, state),
             replicate(count, reader.pipeline.sharding),
         )
-        call.leaves, state = call.loop(reader, state, count)
+        bounds = (limit,) if isinstance(limit, int) else ()
+        call.leaves, state = call.loop(reader, state, count, *bounds)
         return call.carry(), state
     end = reader.position("fold", state) + int(limit)
     if meta.endless and end > (reader.length or end):
@@ -100,8 +102,9 @@ class _Fold:
         self._step = closure_of(closed, differentiable=is_tracing())
         self._program = self._step.program
 
-    def loop(self, source: Any, start: Any, steps: Any) -> tuple[list[Any], Any]:
-        return _fold.jitted(source, self._program)(source, self._step, self.leaves, start, steps)
+    def loop(self, source: Any, start: Any, steps: Any, *bound: int) -> tuple[list[Any], Any]:
+        jitted = _fold.jitted(source, self._program)
+        return jitted(source, self._step, self.leaves, start, steps, bound)
 
     def carry(self) -> Any:
         # With no step taken, these are still what the user gave.
@@ -113,6 +116,6 @@ class _Fold:
         return jax.tree.unflatten(self._structure, leaves)
 
 
-@bounded_jit()
-def _fold(source: Any, step: AnyFunction, leaves: Any, start: Any, steps: Any) -> Any:
-    return source.fold(step, leaves, start, steps)
+@bounded_jit(5)
+def _fold(source: Any, step: AnyFunction, leaves: Any, start: Any, steps: Any, bound: Any) -> Any:
+    return source.fold(step, leaves, start, steps, *bound)

@@ -29,27 +29,33 @@ def cumprod(
     >>> jax.grad(lambda x: jf.control.cumprod(x).sum())(x).tolist()
     [4.0, 2.0, 6.0]
     """
-    has_tracers = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
-    x = narrowed("cumprod: x", jnp.asarray(x) if has_tracers else x)
+    if not isinstance(x, jax.Array):
+        has_tracers = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+        x = narrowed("cumprod: x", jnp.asarray(x) if has_tracers else x)
+    if not (type(axis) is int and type(exclusive) is type(reverse) is bool):
+        axis = whole_number("cumprod", "axis", axis, minimum=-(2**31))
+        exclusive, reverse = (
+            flag("cumprod", "exclusive", exclusive),
+            flag("cumprod", "reverse", reverse),
+        )
+    return _cumprod(x, axis, exclusive, reverse)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _cumprod(x: jax.Array, axis: int, exclusive: bool, reverse: bool) -> jax.Array:
+    """The checks are in here, so that a call that is compiled already pays nothing for them."""
     if not jnp.issubdtype(x.dtype, jnp.number):
         raise TypeError(f"cumprod: x has dtype {x.dtype}. Pass numbers, as from x.astype(int).")
     if x.ndim == 0:
         raise ValueError("cumprod: x is a scalar. Pass an array with at least one axis.")
-    axis = whole_number("cumprod", "axis", axis, minimum=-(2**31))
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(
             f"cumprod: axis is {axis}, but x has shape {x.shape}. Pass an axis from {-x.ndim} to "
             f"{x.ndim - 1}."
         )
-    exclusive = flag("cumprod", "exclusive", exclusive)
-    return _cumprod(x, axis % x.ndim, exclusive, flag("cumprod", "reverse", reverse))
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _cumprod(x: jax.Array, axis: int, exclusive: bool, reverse: bool) -> jax.Array:
     narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-    factors = x.astype(jnp.float32) if narrow else x
-    products = _scan_p.bind(factors, axis=axis, inclusive=not exclusive, reverse=reverse)
+    factors = jnp.asarray(x, jnp.float32 if narrow else x.dtype)
+    products = _scan_p.bind(factors, axis=axis % x.ndim, inclusive=not exclusive, reverse=reverse)
     return products.astype(x.dtype)
 
 
@@ -58,9 +64,15 @@ def _cumprod(x: jax.Array, axis: int, exclusive: bool, reverse: bool) -> jax.Arr
 # and their own transpose but for the direction.
 
 
-def _scan(*steps: jax.Array, axis: int, inclusive: bool, reverse: bool) -> jax.Array:
+def _scan(
+    platform: str | None, *steps: jax.Array, axis: int, inclusive: bool, reverse: bool
+) -> jax.Array:
     with keeping_64_bits(steps):
-        return Recurrence(Steps(*steps), axis, reverse).solve(inclusive)
+        return Recurrence(Steps(*steps), axis, reverse, platform).solve(inclusive)
+
+
+def _bind(*steps: jax.Array, **options: Any) -> jax.Array:
+    return _scan_p.bind(*steps, **options)
 
 
 def _jvp(primals: Any, tangents: Any, *, inclusive: bool, **options: Any) -> Any:
@@ -90,9 +102,11 @@ def _batch(lanes: Any, operands: Any, dims: Any, *, axis: int, **options: Any) -
 
 
 _scan_p = Primitive("linear_recurrence")
-_scan_p.def_impl(jax.jit(_scan, static_argnames=("axis", "inclusive", "reverse")))
+_scan_p.def_impl(jax.jit(_bind, static_argnames=("axis", "inclusive", "reverse")))
 _scan_p.def_abstract_eval(lambda *steps, **_: steps[-1])
-mlir.register_lowering(_scan_p, mlir.lower_fun(_scan, multiple_results=False))
+for _platform in None, "cpu", "cuda", "rocm", "tpu":
+    _rule = mlir.lower_fun(functools.partial(_scan, _platform), multiple_results=False)
+    mlir.register_lowering(_scan_p, _rule, _platform)
 ad.primitive_jvps[_scan_p] = _jvp
 ad.primitive_transposes[_scan_p] = _transpose
 batching.fancy_primitive_batchers[_scan_p] = _batch

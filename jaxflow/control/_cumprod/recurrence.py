@@ -2,22 +2,24 @@
 
 Blocks of eight are summarised, a scan of the summaries gives each block's first value, and the
 rest follow from it in order. Regrouping can overflow or underflow where a loop would not, so each
-block's last value is checked against the next one's first, and rows that fail are repaired.
+block's last value is checked against the next one's first, and rows that fail are redone in order.
+
+Summaries are kept in 64 bits. In 32, products of factors near 1 all round the same way, and the
+error grows with the length.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import math
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-T = TypeVar("T")
-
 _BLOCK = 8  # One vector of float32 on a CPU. Filling a block costs its square.
-_SCANNED = 8  # Longer scans are blocked again, which compiles and runs faster.
+_CPU_STRETCHES = 4
 _GATHERED = 256  # Along a longer last axis, XLA's CPU gather does not vectorise.
 
 
@@ -46,6 +48,7 @@ class Recurrence:
     axis: int
     """Not negative."""
     reverse: bool
+    platform: str | None
 
     def solve(self, inclusive: bool) -> jax.Array:
         """`t` before each step or, if `inclusive`, after it."""
@@ -60,8 +63,7 @@ class Recurrence:
             )(self.steps)
         firsts = self._firsts()
         if jnp.issubdtype(firsts.dtype, jnp.inexact) and self._blocks:
-            remedy = self._zeroed if self.steps.term is None else self._in_order
-            firsts = self._repaired(firsts, remedy)
+            firsts = self._repaired(firsts)
         return self._filled(firsts, self._length, inclusive)
 
     # Layout
@@ -97,13 +99,15 @@ class Recurrence:
     def _members(self, steps: Steps, keepdims: bool = False) -> list[Steps]:
         """The first step of every whole block, then the second, and so on."""
         blocks = steps.factor.shape[self.axis] // _BLOCK
-        whole = self._part(steps, 0, blocks * _BLOCK)
-        split = jax.tree.map(lambda x: x.reshape(self._resized(blocks, _BLOCK)), whole)
+        first = steps.factor.shape[self.axis] % _BLOCK * self.reverse
 
         def member(number: int) -> Steps:
-            index = self._mirrored(number, _BLOCK)
-            return jax.tree.map(
-                lambda x: jax.lax.index_in_dim(x, index, self.axis + 1, keepdims), split
+            # Slices of a reshaped part would make XLA copy that part first.
+            start = (first + self._mirrored(number, _BLOCK)) * bool(blocks)
+            bounds = start, max(start + (blocks - 1) * _BLOCK + 1, start), _BLOCK, self.axis
+            own = jax.tree.map(lambda x: jax.lax.slice_in_dim(x, *bounds), steps)
+            return (
+                jax.tree.map(lambda x: jnp.expand_dims(x, self.axis + 1), own) if keepdims else own
             )
 
         return [member(number) for number in range(_BLOCK)]
@@ -117,14 +121,55 @@ class Recurrence:
         """The value before each whole block, and after the last."""
         if not self._blocks:
             return self._start()
-        summaries = _stored(lambda x: functools.reduce(Steps.then, self._members(x)), self.steps)
-        if self._blocks > _SCANNED:
-            coarser = dataclasses.replace(self, steps=summaries)
-            firsts = _stored(lambda x: dataclasses.replace(self, steps=x)._firsts(), summaries)
-            return coarser._filled(firsts, self._blocks + 1, inclusive=False)
-        totals = jax.lax.associative_scan(Steps.then, summaries, self.reverse, self.axis)
-        parts = [self._start(), totals.factor if totals.term is None else totals.term]
+        dtype = self.steps.factor.dtype
+        with jax.enable_x64(True):
+            members = jax.tree.map(lambda x: x.astype(self._wide(dtype)), self._members(self.steps))
+            totals = self._scanned(functools.reduce(Steps.then, members))
+            values = (totals.factor if totals.term is None else totals.term).astype(dtype)
+        parts = [self._start(), values]
         return jnp.concatenate(parts[::-1] if self.reverse else parts, self.axis)
+
+    def _wide(self, dtype: Any) -> Any:
+        has_doubles = self.platform in ("cpu", "cuda", "rocm")
+        if dtype == np.float32 and (has_doubles or self.platform == "tpu"):  # It emulates them.
+            return np.float64
+        return np.complex128 if dtype == np.complex64 and has_doubles else dtype
+
+    def _scanned(self, summaries: Steps) -> Steps:
+        """Each summary joined to all before it.
+
+        A CPU compiles each level of `associative_scan` slowly, and gains little by it. There the
+        scan joins a few long stretches, each of which a loop has gone through.
+        """
+        length = -(-self._blocks // _CPU_STRETCHES) if self.platform == "cpu" else 1
+        if length == 1:
+            return jax.lax.associative_scan(Steps.then, summaries, self.reverse, self.axis)
+        within, ends = self._looped(summaries, length), range(length, self._blocks, length)
+        totals = [self._part(within, end - 1, end) for end in ends]
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *totals)
+        through = jax.lax.associative_scan(Steps.then, stacked)
+        place, result = self._positions(within.factor.shape, self.axis), within
+        for number, end in enumerate(ends):
+            joined = jax.tree.map(operator.itemgetter(number), through).then(within)
+            result = jax.tree.map(functools.partial(jnp.where, place >= end), joined, result)
+        return result
+
+    def _looped(self, summaries: Steps, length: int) -> Steps:
+        """One loop through all rows as they lie in memory, which starts anew at each stretch."""
+        shape = summaries.factor.shape
+        flat = jax.tree.map(lambda x: x.reshape(-1, math.prod(shape[self.axis + 1 :])), summaries)
+
+        def visit(state: Any, step: Steps) -> Any:
+            before, block, since = state
+            total = jax.tree.map(functools.partial(jnp.where, since > 0), before.then(step), step)
+            block, since = block + 1, since + 1
+            ends_row = block == self._blocks
+            since = jnp.where(ends_row | (since == length), 0, since)
+            return (total, jnp.where(ends_row, 0, block), since), total
+
+        start = jax.tree.map(operator.itemgetter(0), flat), np.int32(0), np.int32(0)
+        totals = jax.lax.scan(visit, start, flat, reverse=self.reverse)[1]
+        return jax.tree.map(lambda x: x.reshape(shape), totals)
 
     def _filled(self, firsts: jax.Array, count: int, inclusive: bool) -> jax.Array:
         """The first `count` values. Each way is one fused loop, and neither pads the input."""
@@ -171,10 +216,10 @@ class Recurrence:
     def _ends(self, steps: Steps, firsts: jax.Array) -> jax.Array:
         return functools.reduce(lambda value, step: step.apply(value), self._members(steps), firsts)
 
-    def _sound(self, firsts: jax.Array) -> jax.Array:
-        """For each row, whether every block leads to the first value of the next."""
-        steps, info = self.steps, jnp.finfo(firsts.dtype)
-        before, after = self._part(firsts, 0, self._blocks), self._part(firsts, 1, self._blocks + 1)
+    def _repaired(self, firsts: jax.Array) -> jax.Array:
+        """Finds each row's first block that ends in zero, or does not lead to the next."""
+        steps, info, blocks = self.steps, jnp.finfo(firsts.dtype), self._blocks
+        before, after = self._part(firsts, 0, blocks), self._part(firsts, 1, blocks + 1)
         ends = self._ends(steps, before)
         if steps.term is None:
             tolerance = 256 * info.eps * jnp.abs(ends)
@@ -184,20 +229,22 @@ class Recurrence:
         # Within rounding of the smallest number, one side may have been flushed to zero.
         near = jnp.abs(after - ends) <= tolerance + info.tiny * (1 + 256 * info.eps)
         same = (after == ends) | (jnp.isnan(after) & jnp.isnan(ends))
-        return (near & jnp.isfinite(ends) | same).all(self.axis, keepdims=True)
-
-    def _repaired(self, firsts: jax.Array, remedy: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        sound = self._sound(firsts)
-        return jax.lax.cond(
-            sound.all(), lambda x: x, lambda x: jnp.where(sound, x, remedy(x)), firsts
+        # A zero counts as twice its block's number, and a fault as one more than that.
+        place = 2 * self._positions(ends.shape, self.axis)
+        events = jnp.where(near & jnp.isfinite(ends) | same, 2 * blocks, place + 1)
+        if steps.term is None:
+            # The scan may recover from a zero. A loop stays there, unless a factor is not finite.
+            is_spoilt = jnp.isnan(self._ends(steps, jnp.zeros_like(ends)))
+            events = jnp.where(ends == 0, place, events)
+            events = jnp.where(is_spoilt, -1, events)
+        event = events.min(self.axis, keepdims=True)
+        firsts = jnp.where(
+            self._positions(firsts.shape, self.axis) > jnp.abs(event >> 1), 0, firsts
         )
-
-    def _zeroed(self, firsts: jax.Array) -> jax.Array:
-        """The usual fault: the scan recovered from a zero, where a loop's product stays there."""
-        ends = self._ends(self.steps, self._part(firsts, 0, self._blocks))
-        zeros = jnp.where(ends == 0, self._positions(ends.shape, self.axis), self._blocks)
-        later = self._positions(firsts.shape, self.axis) > zeros.min(self.axis, keepdims=True)
-        return self._repaired(jnp.where(later, 0, firsts), self._in_order)
+        is_sound = event & 1 == 0
+        return jax.lax.cond(
+            is_sound.all(), lambda x: x, lambda x: jnp.where(is_sound, x, self._in_order(x)), firsts
+        )
 
     def _in_order(self, firsts: jax.Array) -> jax.Array:
         """The last resort: one block after another."""
@@ -215,19 +262,3 @@ class Recurrence:
             return value, jax.lax.dynamic_update_index_in_dim(firsts, value, index, axis)
 
         return jax.lax.fori_loop(0, self._blocks, visit, (self._part(firsts, 0, 1), firsts))[1]
-
-
-def _stored(compute: Callable[[Steps], T], steps: Steps) -> T:
-    """`compute(steps)`, kept in memory. XLA would compute it anew inside each of its readers.
-
-    The CPU backend drops `optimization_barrier` before it fuses, so this is a branch that is always
-    taken, on a condition that XLA cannot see through.
-    """
-    compute = jax.jit(compute)  # so that it is traced once
-    corner = steps.factor[(0,) * steps.factor.ndim]
-    return jax.lax.cond(
-        (corner != 0) | (corner != 1),
-        compute,
-        lambda x: jax.tree.map(jnp.zeros_like, compute(x)),
-        steps,
-    )

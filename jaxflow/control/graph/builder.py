@@ -1,13 +1,13 @@
 """`Graph`: builds a dataflow graph node by node."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxflow.control.graph.drawing import draw
+from jaxflow.control.graph.drawing import Nodes
 from jaxflow.control.graph.feeding import Feed, Shape
 from jaxflow.control.graph.lowered import Lowered
 from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed
@@ -16,7 +16,7 @@ from jaxflow.data.core.arrays import narrowed
 from jaxflow.errors import GraphError
 
 
-class Graph:
+class Graph(Nodes):
     """A dataflow graph with TensorFlow's loop and branch nodes, which lowers to a JAX function.
 
     A loop variable flows from `enter` through `merge` to a `switch`. Its true side leads through
@@ -33,14 +33,7 @@ class Graph:
     5
     """
 
-    def __init__(self) -> None:
-        self._nodes: dict[str, Operation] = {}
-        self._x64 = False
-
-    @property
-    def operations(self) -> list[Operation]:
-        """Every node, in the order in which they were added."""
-        return list(self._nodes.values())
+    _x64, _max_list_size = False, cast(int | None, None)
 
     def placeholder(
         self, name: str, dtype: DTypeLike | None = None, shape: Sequence[int | None] | None = None
@@ -116,14 +109,9 @@ class Graph:
         for number, node in enumerate(placeholders):
             if node.kind is not Kind.PLACEHOLDER or node in placeholders[:number]:
                 raise malformed(node, "the inputs must be placeholders, each listed once.")
-        return Lowered(self, placeholders, self._own("lower", outputs), self._x64)
-
-    def __repr__(self) -> str:
-        frames = {node.frame_name for node in self._nodes.values() if node.kind is Kind.ENTER}
-        return f"<Graph: {len(self._nodes):,} nodes, frames {sorted(frames)!s:.200}>"
-
-    def _repr_svg_(self) -> str | None:
-        return draw(self.operations)
+        return Lowered(
+            self, placeholders, self._own("lower", outputs), self._x64, self._max_list_size
+        )
 
     def _add(
         self, kind: Kind, name: str | None, inputs: Sequence[Value], **fields: Any
@@ -155,10 +143,11 @@ class Graph:
         return list(values)
 
 
-def graph_of(nodes: Sequence[Operation], x64: bool) -> Graph:
+def graph_of(nodes: Sequence[Operation], x64: bool, max_list_size: int | None) -> Graph:
     """A graph of nodes that are already wired, and have unique names. `x64` runs it in 64 bits."""
     graph = Graph()
     graph._nodes, graph._x64 = {node.name: node for node in nodes}, x64
+    graph._max_list_size = max_list_size
     return graph
 
 

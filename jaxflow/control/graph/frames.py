@@ -23,6 +23,10 @@ class Frame:
     def variables(self) -> list[Operation]:
         return [node for node in self.nodes if node.back_edges()]
 
+    def grows_lists(self) -> bool:
+        inner = (child.grows_lists() for child in self.children.values())
+        return any(node.grows_list for node in self.nodes) or any(inner)
+
     def __repr__(self) -> str:
         return f"frame {self.name!r}" if self.parent else "the top level"
 

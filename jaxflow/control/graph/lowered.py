@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,13 @@ import numpy as np
 
 from jaxflow._html import Rows, as_html, as_text, shortened
 from jaxflow._tracing import is_tracing
+from jaxflow.control.graph.drawing import Nodes
 from jaxflow.control.graph.feeding import Feed
+from jaxflow.control.graph.lists import NeedsLength, Prefix, UnknownCapacity
 from jaxflow.control.graph.nodes import Kind, NotStatic, Operation, Value, malformed, plain
 from jaxflow.control.graph.plan import Plan, Unit
 from jaxflow.control.graph.precision import in_64_bits, rounded_to_32_bits
-from jaxflow.control.graph.scope import Scope
-
-if TYPE_CHECKING:
-    from jaxflow.control.graph.builder import Graph
+from jaxflow.control.graph.scope import Options, Scope
 
 Output = TypeVar("Output", covariant=True)
 
@@ -38,7 +37,12 @@ class Lowered(Generic[Output]):
     """
 
     def __init__(
-        self, graph: "Graph", inputs: Sequence[Operation], outputs: Sequence[Value], x64: bool
+        self,
+        graph: Nodes,
+        inputs: Sequence[Operation],
+        outputs: Sequence[Value],
+        x64: bool,
+        max_list_size: int | None,
     ) -> None:
         self.graph = graph
         """The `Graph` that this came from."""
@@ -49,9 +53,11 @@ class Lowered(Generic[Output]):
         if unfed := [node for node in placeholders if node not in inputs]:
             names = ", ".join(repr(node.name) for node in unfed)
             raise malformed(unfed[0], f"the outputs need it, but it is no input. Add {names}.")
-        run = functools.partial(_run, self._plan, list(inputs), self._outputs)
-        self._compiled = jax.jit(run, static_argnums=(1, 2))
+        run = functools.partial(_run, self._plan, list(inputs), max_list_size)
+        self._compiled = jax.jit(run, static_argnums=(0, 1, 4, 5))
         self._needs_sizes = False
+        self._stacks: tuple[Value, ...] = ()
+        """The stacked lists whose lengths later ops must know, in the order that they need them."""
 
     def __call__(self, *arguments: Any) -> tuple[Output, ...]:
         """The outputs, given one argument for each input, in order."""
@@ -61,14 +67,46 @@ class Lowered(Generic[Output]):
         from_32_bits = self._x64 and is_tracing() and jnp.result_type(int) == np.int32
         with jax.enable_x64(True) if self._x64 else contextlib.nullcontext():
             fed = [feed(x) for feed, x in zip(self._feeds, arguments, strict=True)]
+            if is_tracing():
+                results = self._results(tuple(self._outputs), (), fed, [], from_32_bits)
+                padded: list[Any] = [x.masked() if isinstance(x, Prefix) else x for x in results]
+                return tuple(padded)
+            return self._directly(fed)
+
+    def _directly(self, fed: list[Any]) -> tuple[Any, ...]:
+        """Each list whose length is needed is computed first, and the rest is compiled for that."""
+        stacks, arrays = self._stacks, list[Any]()
+        while True:
+            wanted = stacks[len(arrays) :][:1] or tuple(self._outputs)
             try:
-                return self._compiled(fed, _sizes(fed) if self._needs_sizes else (), from_32_bits)
-            except NotStatic:
-                # A size may come from a small integer argument. Then each value is compiled for.
-                if self._needs_sizes or not (sizes := _sizes(fed)):
+                results = self._results(wanted, stacks[: len(arrays)], fed, arrays, False)
+            except NeedsLength as error:
+                is_inside = self._plan.frames.of_result(error.value.operation).parent is not None
+                if is_inside or self._plan.guard(error.value):
                     raise
-                self._needs_sizes = True
-                return self._compiled(fed, sizes, from_32_bits)
+                stacks = self._stacks = (
+                    *stacks[: len(arrays)],
+                    error.value,
+                    *stacks[len(arrays) :],
+                )
+                continue
+            results = tuple(x.cut() if isinstance(x, Prefix) else x for x in results)
+            if len(arrays) == len(stacks):
+                return results
+            arrays += results
+
+    def _results(
+        self, wanted: Any, stacks: Any, fed: list[Any], arrays: list[Any], from_32_bits: bool
+    ) -> tuple[Any, ...]:
+        call = functools.partial(self._compiled, wanted, stacks, fed, arrays)
+        try:
+            return call(_sizes(fed) if self._needs_sizes else (), from_32_bits)
+        except (NotStatic, UnknownCapacity):
+            # A size may come from a small integer argument. Then each value is compiled for.
+            if self._needs_sizes or not (sizes := _sizes(fed)):
+                raise
+            self._needs_sizes = True
+            return call(sizes, from_32_bits)
 
     def __repr__(self) -> str:
         return as_text(self._caption(), self._rows())
@@ -106,8 +144,11 @@ def _sizes(arguments: Sequence[Any]) -> _Sizes:
 def _run(
     plan: Plan,
     inputs: list[Operation],
-    outputs: list[Value],
+    max_list_size: int | None,
+    outputs: tuple[Value, ...],
+    stacks: tuple[Value, ...],
     arguments: list[Any],
+    arrays: list[Any],
     sizes: _Sizes,
     from_32_bits: bool,
 ) -> tuple[Any, ...]:
@@ -118,7 +159,10 @@ def _run(
         for number, entries in sizes:
             like = arguments[number]
             fed[inputs[number]] = [np.array(entries, like.dtype).reshape(like.shape)]
-        return tuple(map(plain, Scope(plan, collections.ChainMap(fed)).evaluate(outputs)))
+        options = Options(max_list_size, dict(zip(stacks, arrays, strict=True)))
+        return tuple(
+            map(plain, Scope(plan, collections.ChainMap(fed), options=options).evaluate(outputs))
+        )
 
     if not from_32_bits:
         return evaluate(arguments)

@@ -1,6 +1,5 @@
 """Nodes, the values that they make, and orders over them."""
 
-import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Iterable
@@ -51,6 +50,8 @@ class Operation:
     is_constant: bool = False
     rank: int = 0
     """Nodes written earlier are lowered earlier, where there is a choice."""
+    grows_list: bool = False
+    """Whether it may make a list longer."""
 
     @property
     def type(self) -> str:
@@ -99,14 +100,6 @@ class Noted(NamedTuple):
 
     array: Any
     note: Any
-
-
-class Unshaped(abc.ABC):
-    """A value with no arrays yet, which takes their shapes from what a loop or branch makes it."""
-
-    @abc.abstractmethod
-    def shaped_like(self, other: Any) -> Any:
-        """This value with the shapes of `other`, if that has any."""
 
 
 class NotStatic(GraphError):

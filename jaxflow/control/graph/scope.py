@@ -4,19 +4,28 @@ import collections
 import dataclasses
 import functools
 import heapq
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._loop import loop as while_loop
+from jaxflow.control.graph import capacity
 from jaxflow.control.graph.frames import Frame, entry_of, update_of
+from jaxflow.control.graph.lists import (
+    AnyList,
+    Growing,
+    NeedsLength,
+    Prefix,
+    UnknownCapacity,
+    Unwritten,
+    alike,
+)
 from jaxflow.control.graph.nodes import (
     Kind,
     Operation,
-    Unshaped,
     Value,
     is_static,
     malformed,
@@ -24,6 +33,14 @@ from jaxflow.control.graph.nodes import (
 )
 from jaxflow.control.graph.plan import ALWAYS, Guard, Outcome, Plan, Unit
 from jaxflow.errors import GraphError
+
+
+class Options(NamedTuple):
+    max_list_size: int | None = None
+    cut: Mapping[Value, Any] = {}
+    """Stacked lists that an earlier run has cut to their lengths."""
+    is_probe: bool = False
+    """Whether this trace only measures a loop, and so leaves its Asserts out."""
 
 
 @dataclasses.dataclass
@@ -35,9 +52,18 @@ class Scope:
     known: Guard = ALWAYS
     reached: Any = True
     """Under vmap, branches not taken and finished loops still run. This says who got here."""
+    options: Options = dataclasses.field(default_factory=Options)
 
     def read(self, value: Value) -> Any:
+        if value in self.options.cut:
+            return self.options.cut[value]
         return self.results[value.operation][value.index]
+
+    def _whole(self, value: Value) -> Any:
+        """For what cannot take a `Prefix`."""
+        if isinstance(found := self.read(value), Prefix):
+            raise _at(value, NeedsLength(found))
+        return found
 
     def evaluate(self, values: Sequence[Value]) -> list[Any]:
         """Runs what the values need. Merges wait as long as they can, to share one `lax.cond`."""
@@ -94,11 +120,19 @@ class Scope:
         elif unit.function is None:
             if unit.kind in (Kind.SWITCH, Kind.LOOP_COND):
                 _require_predicate(unit, plain(self.read(unit.inputs[-1])))
-            self.results[unit] = [self.read(unit.inputs[0])] * (1 + (unit.kind is Kind.SWITCH))
+            read = self._whole if unit.kind is Kind.SWITCH else self.read
+            self.results[unit] = [read(unit.inputs[0])] * (1 + (unit.kind is Kind.SWITCH))
+        elif unit.kind is Kind.CHECK and self.options.is_probe:
+            self.results[unit] = collections.defaultdict(lambda: self.read(unit.inputs[0]))
         else:
             reached = [self.reached] if unit.kind is Kind.CHECK else []
             try:
                 self.results[unit] = unit.function(*reached, *map(self.read, unit.inputs))
+            except NeedsLength as error:
+                error.args = (f"{unit}: {error}",)
+                raise _at(
+                    next(x for x in unit.inputs if self.read(x) is error.prefix), error
+                ) from None
             except GraphError as error:
                 raise type(error)(f"{unit}: {error}") from None
             except Exception as error:
@@ -106,7 +140,9 @@ class Scope:
                 raise
 
     def _within(self, outcome: Outcome, reached: Any) -> "Scope":
-        return Scope(self.plan, self.results.new_child(), self.known | {outcome}, reached)
+        return Scope(
+            self.plan, self.results.new_child(), self.known | {outcome}, reached, self.options
+        )
 
     def _branch(self, predicate: Value, merges: list[Operation]) -> None:
         choice = plain(self.read(predicate))
@@ -123,12 +159,14 @@ class Scope:
                 return traced[outcome]
 
             def completed(outcome: bool) -> list[Any]:
-                return list(map(_shaped_like, branches[outcome](), types[not outcome]))
+                return list(map(alike, branches[outcome](), types[not outcome]))
 
             branches = [jax.jit(functools.partial(branch, outcome)) for outcome in (False, True)]
             types = [branch.eval_shape() for branch in branches]
             for value, if_false, if_true in zip(wanted, *types, strict=True):
-                both = _shaped_like(if_false, if_true), _shaped_like(if_true, if_false)
+                both = if_false, if_true
+                if isinstance(if_false, AnyList):
+                    both = jax.eval_shape(lambda x, y: (alike(x, y), alike(y, x)), *both)
                 if change := _difference(*both):
                     raise malformed(
                         value.operation,
@@ -141,21 +179,34 @@ class Scope:
 
     def _loop(self, frame: Frame) -> None:
         loop = self.plan.loops[frame]
-        entered: dict[Unit, Any] = {node: [self.read(node.inputs[0])] for node in loop.constants}
-        initial = {node: self.read(entry_of(node).inputs[0]) for node in loop.variables}
+        entered: dict[Unit, Any] = {node: [self._whole(node.inputs[0])] for node in loop.constants}
+        initial = {node: self._whole(entry_of(node).inputs[0]) for node in loop.variables}
 
-        def iteration(carry: list[Any]) -> tuple[Scope, Any]:
+        def iteration(carry: list[Any], options: Options = self.options) -> tuple[Scope, Any]:
             values = {**initial, **dict(zip(loop.changing, carry, strict=True))}
             bound = dict(entered)
             bound.update((node, _Variable(node, x)) for node, x in values.items())
-            scope = Scope(self.plan, collections.ChainMap(bound), ALWAYS, self.reached)
+            scope = Scope(self.plan, collections.ChainMap(bound), ALWAYS, self.reached, options)
             predicate = plain(scope.evaluate([loop.test])[0])
             _require_predicate(loop.test.operation, predicate)
             goes_on = predicate if loop.goes_on[1] else jnp.logical_not(predicate)
             return scope, goes_on if self.reached is True else goes_on & self.reached
 
-        def step(carry: list[Any]) -> list[Any]:
-            scope, goes_on = iteration(carry)
+        def probe(carry: list[Any]) -> tuple[list[Any], list[Any]]:
+            scope, _ = iteration(carry, options := self.options._replace(is_probe=True))
+
+            def read(value: Value) -> Any:
+                guard = self.plan.guard(value)
+                inner = Scope(self.plan, scope.results.new_child(), guard, True, options)
+                return plain(inner.evaluate([value])[0])
+
+            outcomes = capacity.implied(self.plan, loop.goes_on, read)
+            return step(carry, options), [
+                jnp.all(jnp.asarray(read(x), bool) == y) for x, y in outcomes
+            ]
+
+        def step(carry: list[Any], options: Options = self.options) -> list[Any]:
+            scope, goes_on = iteration(carry, options)
             body = scope._within(loop.goes_on, goes_on)
             body.evaluate([update_of(node) for node in loop.variables])
             return [plain(body.read(update_of(node))) for node in loop.changing]
@@ -163,18 +214,25 @@ class Scope:
         def checked_step(carry: list[Any]) -> list[Any]:
             following = step(carry)
             for node, before, after in zip(loop.changing, carry, following, strict=True):
-                if change := _difference(before, _shaped_like(after, before)):
+                if change := _difference(before, alike(after, before)):
                     raise malformed(
                         node,
                         f"its shape or dtype changes between iterations: it is {change}. A "
                         "compiled loop needs one type for each variable; pad it to its full size.",
                     )
-            return list(map(_shaped_like, following, carry))
+            return list(map(alike, following, carry))
 
         start = [plain(initial[node]) for node in loop.changing]
-        if any(isinstance(value, Unshaped) for value in start):
-            start = list(map(_shaped_like, start, jax.eval_shape(step, start)))
+        before, lengths = start, dict[int, Any]()
+        if frame.grows_lists():
+            try:
+                start, lengths = capacity.with_capacities(start, probe, self.options.max_list_size)
+            except UnknownCapacity as error:
+                raise UnknownCapacity(f"{frame}: {error}") from None
+        if any(isinstance(value, Unwritten | Growing) for value in start):
+            start = list(map(alike, start, jax.eval_shape(step, start)))
         final = while_loop(lambda carry: iteration(carry)[1], checked_step, start)
+        final = [capacity.released(before[n], x, lengths.get(n)) for n, x in enumerate(final)]
         ended = iteration(final)[0]._within((loop.goes_on[0], not loop.goes_on[1]), self.reached)
         ended.evaluate([x.output() for node in loop.exits for x in node.after])
         outputs = ended.evaluate([node.inputs[0] for node in loop.exits])
@@ -193,6 +251,11 @@ class _Variable:
         return self.value
 
 
+def _at(value: Value, error: NeedsLength) -> NeedsLength:
+    error.value, error.prefix = value, None
+    return error
+
+
 def _require_predicate(node: Operation, value: Any) -> None:
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic | bool)
     if not is_array or jnp.shape(value) or jnp.result_type(value) != np.bool_:
@@ -207,10 +270,6 @@ def _agreed(if_false: Any, if_true: Any, chosen: Any) -> Any:
     """A size that both branches give stays known at trace time."""
     known = is_static(if_false) and is_static(if_true) and if_true.dtype.kind == "i"
     return if_true if known and (if_false == if_true).all() else chosen
-
-
-def _shaped_like(value: Any, other: Any) -> Any:
-    return value.shaped_like(other) if isinstance(value, Unshaped) else value
 
 
 def _type_of(value: Any) -> str:

@@ -13,6 +13,7 @@ from jaxflow._loop import loop
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import ends, wide
+from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.masked import poison_unless
 from jaxflow.data.core.metadata import require_decoded
@@ -187,10 +188,18 @@ class Reader(abc.ABC):
         return answer(is_at_end and not self.pipeline.meta.endless)
 
     def fold(
-        self, step: Callable[[Carry, Element], Carry], carry: Carry, state: AnyState, steps: Any
+        self,
+        step: Callable[[Carry, Element], Carry],
+        carry: Carry,
+        state: AnyState,
+        steps: Any,
+        bound: int = MAX_COUNT,
     ) -> tuple[Carry, AnyState]:
-        """Folds at most `steps` (two words) elements. `step` is traced once."""
-        capacity = self.loop_capacity()
+        """Folds at most `steps` (two words) elements. `step` is traced once.
+
+        `bound` promises that `steps` is no more, so that a gradient stores fewer carries.
+        """
+        capacity = min(self.loop_capacity(), max(bound, 1))
 
         def fold_block(before: _Folding) -> _Folding:
             requested = jnp.minimum(wide.until(steps, before.taken), capacity)
@@ -208,7 +217,11 @@ class Reader(abc.ABC):
             )
 
         first = _Folding(steps.any(), wide.zero(), carry, state)
-        last = loop(lambda x: x.goes_on, fold_block, first, self.pipeline.size // capacity + 1)
+        if bound <= capacity:
+            last = fold_block(first)
+        else:
+            blocks = min(self.pipeline.size, bound) // capacity + 1
+            last = loop(lambda x: x.goes_on, fold_block, first, blocks)
         return last.carry, last.state
 
     def element_type(self) -> Element:

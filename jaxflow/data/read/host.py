@@ -78,8 +78,10 @@ class HostReader(Reader):
     def next(self, state: AnyState) -> tuple[Element, AnyState]:
         return super().next(self._begun("next", state) if is_tracing() else state)
 
-    def fold(self, step: AnyFunction, carry: Any, state: AnyState, steps: Any) -> Any:
-        return super().fold(step, carry, self._begun("fold", state), steps)
+    def fold(
+        self, step: AnyFunction, carry: Any, state: AnyState, steps: Any, bound: int = MAX_COUNT
+    ) -> Any:
+        return super().fold(step, carry, self._begun("fold", state), steps, bound)
 
     def _begun(self, verb: str, state: AnyState) -> AnyState:
         """Makes each call of compiled code `forget`, as Python does when it starts to read."""

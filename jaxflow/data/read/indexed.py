@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import row
+from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_debugging
 from jaxflow.data.core import ends, planning, wide
 from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
-from jaxflow.data.core.indexed import Operator, only_where
+from jaxflow.data.core.indexed import Operator, only_where, rows_at
 from jaxflow.data.core.placing import placed_for, replicate
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
@@ -43,8 +44,10 @@ class State(NamedTuple):
 class _Eager:
     """What reading from Python keeps between calls. A copy of the reader starts afresh."""
 
-    ahead: tuple[int, list[Element]]
-    """The position that `next` would read in order, and elements from there on, last first."""
+    ahead: tuple[int, list[tuple[Element, State]]]
+    """The position that `next` would read in order, and its results from there on, last first."""
+    latest: tuple[State | None, int] = None, 0
+    """The state that `next` last gave, and its position, which is slow to read from the device."""
 
     def __init__(self, operator: Operator) -> None:
         self.operator, self.planner, self.count = operator, Planner(operator), 0
@@ -115,6 +118,9 @@ class IndexedReader(Reader):
         return self.pipeline.size
 
     def position(self, verb: str, state: State) -> int:
+        latest, position = self._eager.latest
+        if state is latest is not None:
+            return position
         self.require_state(verb, state)
         if isinstance(state[0], jax.core.Tracer) or isinstance(state[1], jax.core.Tracer):
             raise TypeError(f"{verb}: the state is traced. Return it from the compiled code first.")
@@ -131,46 +137,51 @@ class IndexedReader(Reader):
     def peek(self, verb: str, state: State) -> tuple[Element, State] | None:
         if (position := self.position(verb, state)) == self.length:
             return None
-        # The state stays on the host, where the next call needs it.
-        after = State(wide.words_of(position + 1), np.False_)  # type: ignore[arg-type]
-        return self._fetched(position), placed_for(self.pipeline, after)
+        self.pipeline.meta.spec.require_representable()
+        eager, state = self._eager, placed_for(self.pipeline, state)
+        # Taken out, so that no other thread hands out the same buffers.
+        expected, steps = vars(eager).pop("ahead", (None, []))
+        if self._is_early:
+            steps = [(*self._early(position, 1), self.state_at(position + 1))]
+        elif position != expected or is_debugging():
+            steps = [fetch(self, state)]
+        elif not steps:
+            steps = _fetch_steps(self, state)[::-1]
+        element, after = steps.pop()
+        eager.ahead, eager.latest = (position + 1, steps), (after, position + 1)
+        return element, after
 
     def ready(self, state: State) -> Generator[Ready, None, None]:
         position = self.position("iterate", state)
+        moved = functools.partial(self.moved, state)
         # One element computes much sooner than a block, and may be all that is needed.
-        while position < self.length:
-            yield [self._early(position)], functools.partial(self.moved, state, position)
+        if position < self.length:
+            if self._is_early:
+                first = self._early(position, 1)
+            else:
+                first = [fetch(self, placed_for(self.pipeline, state))[0]]
+            yield [first.pop()], functools.partial(moved, position)
             position += 1
-            if self._eager.count >= _EARLY:
-                break
+        most = block_length(BLOCK_BYTES, self.pipeline.meta.spec.nbytes, MAX_BLOCK)
+        while self._is_early and (count := min(most, self.length - position)):
+            yield self._early(position, count), functools.partial(moved, position)
+            position += count
         yield from super().ready(self.state_at(position))
 
     @functools.cached_property
     def _eager(self) -> "_Eager":
         return _Eager(self.pipeline)
 
-    def _fetched(self, position: int) -> Element:
-        eager = self._eager
-        # Taken out, so that no other thread hands out the same buffers.
-        expected, elements = vars(eager).pop("ahead", (None, []))
-        if eager.count < _EARLY or is_debugging():
-            elements = [self._early(position)]
-        elif position != expected:
-            elements = [fetch(self, self.state_at(position))[0]]
-        elif not elements:
-            elements = fetch_block(self, self.state_at(position))[0][::-1]
-        element = elements.pop()
-        self.pipeline.meta.spec.require_representable()
-        eager.ahead = position + 1, elements
-        return element
-
-    def _early(self, position: int) -> Element:
+    @property
+    def _is_early(self) -> bool:
         """Index arithmetic is slow to compile, so NumPy plans the first elements."""
-        self._eager.count += 1
-        plans = self._eager.planner.plans(position, 1)
-        return element_of(
-            self, plans if self.pipeline.sharding is None else self.pipeline.placed(plans), 0
-        )
+        return self._eager.count < _EARLY and self.pipeline.devices is None
+
+    def _early(self, position: int, count: int) -> list[Element]:
+        self._eager.count += count
+        plans = self._eager.planner.plans(position, count)
+        with jax.transfer_guard("allow"):
+            return [element_of(self, rows_at(plans, slice(n, n + 1)), 0) for n in range(count)]
 
     def counted(self, verb: str, position: int, requested: int, after: State) -> int:
         return min(requested, self.length - position)
@@ -190,6 +201,14 @@ class IndexedReader(Reader):
             extent = f"only the first {size:,} can be counted" if endless else f"it has {size:,}"
             raise OutOfRangeError(f"This dataset has no element {index:,}: {extent}.")
         return self.next(State(wide.words_of(index % size), np.False_))[0]  # type: ignore[arg-type]
+
+
+@bounded_jit()
+def _fetch_steps(reader: IndexedReader, state: State) -> list[tuple[Element, State]]:
+    """What `next` gives for each element of a block."""
+    elements, _ = fetch_block.function(reader, state)
+    positions = (wide.plus(state.position, int32(n + 1)) for n in range(len(elements)))
+    return [(x, State(after, state.overrun)) for x, after in zip(elements, positions, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -15,9 +15,11 @@ from jaxflow.control.graph.lowered import Lowered
 from jaxflow.control.graph.nodes import Kind, Operation, Value, malformed, needed_by
 from jaxflow.control.graph.tensorflow import asserts as checks
 from jaxflow.control.graph.tensorflow import (
-    ops_elementwise,  # noqa: F401 (each fills the table)
+    ops_cells,  # noqa: F401 (each fills the table)
+    ops_elementwise,  # noqa: F401
+    ops_images,  # noqa: F401
     ops_indexing,  # noqa: F401
-    ops_lists,  # noqa: F401
+    ops_lists,
     ops_products,  # noqa: F401
     ops_reductions,  # noqa: F401
     ops_shapes,  # noqa: F401
@@ -26,6 +28,7 @@ from jaxflow.control.graph.tensorflow import (
 )
 from jaxflow.control.graph.tensorflow.table import OPS, Op, Outputs
 from jaxflow.control.graph.tensorflow.wiring import STRUCTURAL, Wiring, parse
+from jaxflow.data.core.arguments import whole_number
 from jaxflow.errors import GraphError
 
 
@@ -36,15 +39,27 @@ def import_graph_def(
     *,
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
     asserts: Literal["raise", "ignore"] = "raise",
+    max_list_size: int | None = None,
 ) -> Lowered[jax.Array]:
     """A frozen TensorFlow graph, binary or text, as a pure JAX function that returns a tuple.
 
-    `inputs` and `outputs` name tensors, as `"x"` or `"x:0"`. `custom_ops` maps an op's name to a
-    function of its inputs, with a keyword parameter for each attribute. A failed Assert raises
-    from a callback; `asserts="ignore"` leaves them out, which `jax.export` needs.
+    Only what the outputs need is imported. The function's `.graph` is the `Graph`. Reading needs
+    the `graphdef` extra, and not TensorFlow.
 
-    Only what the outputs need is imported, and `GraphError` lists any of it that is unsupported.
-    The function's `.graph` is the `Graph`. Reading needs the `graphdef` extra, not TensorFlow.
+    Args:
+        path_or_bytes: A file, its contents, or TensorFlow's own GraphDef.
+        inputs: The tensors to feed, named as `"x"` or `"x:0"`.
+        outputs: The tensors to return. One whose length depends on the data has its exact shape
+            in a direct call, and is `Masked` under a transformation.
+        custom_ops: For an op's name, a function of its inputs, with a keyword parameter for each
+            attribute.
+        asserts: "raise" raises from a callback when an Assert fails. "ignore" leaves them out,
+            which `jax.export` needs.
+        max_list_size: The capacity of a list that grows, where the graph does not bound it.
+
+    Raises:
+        GraphError: If the file is no GraphDef, or the outputs need something that is unsupported.
+            It lists all such things.
 
     >>> text = b'''
     ... node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_INT32 } } }
@@ -54,6 +69,8 @@ def import_graph_def(
     """
     if asserts not in ("raise", "ignore"):
         raise ValueError(f"import_graph_def: asserts is {asserts!r}. Pass 'raise' or 'ignore'.")
+    if max_list_size is not None:
+        max_list_size = whole_number("import_graph_def", "max_list_size", max_list_size, minimum=1)
     table = {**OPS, **{name: _custom(name, f) for name, f in (custom_ops or {}).items()}}
     wiring = Wiring(reading.read_graph_def(path_or_bytes))
     placeholders = [_feed(wiring, name) for name in _names(wiring, "inputs", inputs)]
@@ -63,13 +80,15 @@ def import_graph_def(
     support.require_small_constants(defined)
     support.require_writes_to_flow(nodes)
     support.require_known_ops(defined, table)
+    for node, grows in zip(defined, ops_lists.growing(list(defined.values())), strict=True):
+        node.grows_list = grows
     for node, definition in defined.items():
         if node.kind is Kind.CHECK:
             node.function = _check(node, definition, asserts == "raise")
         elif node.kind is Kind.APPLY:
-            node.function = _bound(node, definition, table[definition.op])
+            node.function = _bound(node, definition, table[definition.op], max_list_size)
     x64 = any(_has_64_bits(x, table.get(x.op)) for x in defined.values())
-    return graph_of(nodes, x64).lower(placeholders, values)
+    return graph_of(nodes, x64, max_list_size).lower(placeholders, values)
 
 
 def _names(wiring: Wiring, role: str, references: Sequence[str]) -> list[str]:
@@ -132,7 +151,9 @@ def _has_64_bits(definition: Any, op: Op | None) -> bool:
     return any(isinstance(x, np.dtype) and x in WIDE_DTYPES for x in (*named, *defaults))
 
 
-def _bound(node: Operation, definition: Any, op: Op) -> Callable[..., Any]:
+def _bound(
+    node: Operation, definition: Any, op: Op, max_list_size: int | None
+) -> Callable[..., Any]:
     try:
         attributes = {
             name: reading.attribute(value)
@@ -141,6 +162,8 @@ def _bound(node: Operation, definition: Any, op: Op) -> Callable[..., Any]:
         }
     except GraphError as error:
         raise malformed(node, str(error)) from None
+    if "max_list_size" in op.parameters and not op.custom:
+        attributes["max_list_size"] = max_list_size
     return functools.partial(op, attributes)
 
 

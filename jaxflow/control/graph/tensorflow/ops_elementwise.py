@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxflow._elementwise import poison
-from jaxflow.control.graph.tensorflow.table import is_integer, op, simple
+from jaxflow.control.graph.tensorflow.table import is_integer, on_padding, op, simple
 
 
 def _dividing(on_integers: Any, on_floats: Any) -> Any:
@@ -163,7 +163,8 @@ def _leaky_relu(x: Any, *, alpha: float = 0.2) -> Any:
     return jnp.where(x > 0, x, jnp.multiply(x, alpha))
 
 
-@op("Cast", only={"Truncate": [False]})
+@op("Cast", raw=True, takes_prefix=True, only={"Truncate": [False]})
+@on_padding
 def _cast(x: Any, *, DstT: Any) -> Any:
     loses_imaginary = jnp.iscomplexobj(x) and DstT.kind != "c"
     return jnp.asarray(x.real if loses_imaginary else x).astype(DstT)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import poison, select
+from jaxflow.control.graph.lists import Capacity, Prefix
 from jaxflow.control.graph.nodes import Noted, is_static, plain
 from jaxflow.control.graph.tensorflow.table import (
     as_indices,
@@ -36,7 +37,8 @@ class _Offset(NamedTuple):
 def _offset(value: Any) -> _Offset:
     if is_static(value):
         return _Offset(None, 0, int(value))
-    return value.note if isinstance(value, Noted) else _Offset(value, 1, 0)
+    is_offset = isinstance(value, Noted) and isinstance(value.note, _Offset)
+    return value.note if is_offset else _Offset(plain(value), 1, 0)
 
 
 def _is_index(value: Any) -> bool:
@@ -169,6 +171,9 @@ def _traced_length(begin: Any, end: Any, step: int) -> int:
 
 @op("Range", raw=True)
 def _range(start: Any, limit: Any, delta: Any) -> Any:
+    is_of_list = isinstance(limit, Noted) and isinstance(limit.note, Capacity)
+    if is_of_list and (integer(start, "length"), integer(delta, "length")) == (0, 1):
+        return Prefix(np.arange(limit.note.size, dtype=start.dtype), limit.array)
     if is_static(start) or not _is_index(start):
         return folded(_static_range, start, limit, delta)
     step = integer(delta, "length")
@@ -223,7 +228,8 @@ def _gather_nd(x: Any, indices: Any) -> Any:
 def _scattering(method: str) -> Any:
     def scatter(x: Any, indices: Any, updates: Any) -> Any:
         indices = as_indices(indices)
-        result = getattr(jnp.asarray(x).at[tuple(jnp.moveaxis(indices, -1, 0))], method)(updates)
+        places = jnp.asarray(x).at[tuple(jnp.moveaxis(indices, -1, 0))]
+        result = getattr(places, "max" if (method, x.dtype) == ("add", bool) else method)(updates)
         inside = _all_inside(indices, x.shape[: indices.shape[-1]]).all()
         return jnp.where(inside, result, poison(result))
 

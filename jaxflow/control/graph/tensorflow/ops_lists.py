@@ -1,110 +1,77 @@
-"""Version 1 TensorArrays and version 2 TensorLists, both as a buffer of fixed size.
+"""Version 1 TensorArrays and version 2 TensorLists.
 
 A TensorArray's contents travel in its flow value, and its handle holds nothing.
 """
 
-import dataclasses
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._elementwise import poison, row, select
-from jaxflow.control.graph.nodes import Unshaped, is_static, plain
+from jaxflow._elementwise import poison, select
+from jaxflow.control.graph.lists import (
+    AnyList,
+    Capacity,
+    Growing,
+    Prefix,
+    Rows,
+    Unwritten,
+    is_known,
+)
+from jaxflow.control.graph.nodes import Noted, is_static, plain
 from jaxflow.control.graph.tensorflow.table import integer, integers, op
-from jaxflow.data.core.pytree import pytree
 from jaxflow.errors import GraphError
 
-
-@pytree
-class Rows:
-    buffer: Any
-    spoilt: Any
-    """Whether a write happened at which TensorFlow would raise. Reads then give poison."""
-    written: Any
-    """For a TensorArray, which may be written once at each index."""
-
-    @property
-    def size(self) -> int:
-        return int(self.buffer.shape[0])
-
-    def allocated(self, shape: Any) -> "Rows":
-        return self
-
-    def read(self, indices: Any) -> Any:
-        if self._is_everything(indices):
-            return jnp.where(self.spoilt, poison(self.buffer), self.buffer)
-        if not self.size:  # A loop that never runs is traced all the same.
-            shape = (*indices.shape, *self.buffer.shape[1:])
-            return jnp.full(shape, poison(self.buffer))
-        rows = self.buffer[indices] if indices.ndim else row(self.buffer, indices)
-        return select(self._inside(indices) & ~self.spoilt, rows, poison(rows))
-
-    def write(self, indices: Any, rows: Any) -> "Rows":
-        if rows.shape != (*indices.shape, *self.buffer.shape[1:]):
-            raise GraphError(
-                f"it writes elements of shape {rows.shape[indices.ndim :]} among others of shape "
-                f"{self.buffer.shape[1:]}. JAX needs one shape for all; pad them."
-            )
-        spoilt, written = self.spoilt | ~self._inside(indices).all(), self.written
-        if not self.size:
-            return Rows(self.buffer, spoilt, written)
-        if indices.ndim:
-            whole = self._is_everything(indices)
-            buffer = jnp.asarray(rows) if whole else self.buffer.at[indices].set(rows)
-        else:
-            buffer = jax.lax.dynamic_update_index_in_dim(self.buffer, rows, indices, 0)
-        if written is not None:
-            written = written.at[indices].add(1)
-            spoilt |= (written[indices] > 1).any()
-        return Rows(buffer, spoilt, written)
-
-    def _is_everything(self, indices: Any) -> bool:
-        return is_static(indices) and indices.tolist() == list(range(self.size))
-
-    def _inside(self, indices: Any) -> Any:
-        return jnp.logical_and(indices >= 0, indices < self.size)
+_ARRAY_WRITES = {"TensorArrayWriteV3", "TensorArrayScatterV3", "TensorArraySplitV3"}
+_ALWAYS_GROW = {"TensorListPushBack", "TensorListPopBack"}
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Unwritten(Unshaped):
-    """Rows whose shape the first write will tell."""
+def growing(definitions: list[Any]) -> list[bool]:
+    """Whether each of a graph's nodes may change the length of a list."""
 
-    size: int
-    dtype: Any
-    write_once: bool
+    def is_set(definition: Any, name: str) -> bool:
+        return name in definition.attr and definition.attr[name].b
 
-    def allocated(self, shape: Any) -> Rows:
-        if not _is_known(shape):
-            raise GraphError(
-                "it reads a list whose elements have no known shape, before any is written. Give "
-                "the TensorArray an element_shape."
-            )
-        written = jnp.zeros(self.size, jnp.int32) if self.write_once else None
-        return Rows(jnp.zeros((self.size, *shape), self.dtype), jnp.zeros((), bool), written)
-
-    def shaped_like(self, other: Any) -> Any:
-        return self.allocated(other.buffer.shape[1:]) if isinstance(other, Rows) else self
-
-
-def _is_known(shape: Any) -> bool:
-    return shape is not None and all(size is not None and size >= 0 for size in shape)
+    ops = _ALWAYS_GROW | (
+        _ARRAY_WRITES if any(is_set(x, "dynamic_size") for x in definitions) else set()
+    )
+    return [x.op in ops or is_set(x, "resize_if_index_out_of_bounds") for x in definitions]
 
 
 def _new(size: Any, dtype: Any, shape: Any, write_once: bool = False) -> Rows | Unwritten:
     empty = Unwritten(integer(size, "size"), dtype, write_once)
-    return empty.allocated(shape) if _is_known(shape) else empty
+    return empty.allocated(shape) if is_known(shape) else empty
 
 
-def _written(rows: Any, indices: Any, values: Any) -> Rows:
+def _written(
+    items: AnyList, indices: Any, values: Any, grows: bool = False, max_list_size: int | None = None
+) -> AnyList:
     indices, values = plain(indices), plain(values)
-    return rows.allocated(values.shape[indices.ndim :]).write(indices, values)
+    if not isinstance(items, Growing):
+        return items.allocated(values.shape[indices.ndim :]).write(indices, values)
+    if grows and indices.size:
+        items = items.reaching(indices.max() + 1, max_list_size)
+    rows = items.rows.allocated(values.shape[indices.ndim :]).write(indices, values)
+    return replace(items, rows=replace(rows, spoilt=rows.spoilt | (indices >= items.length).any()))
 
 
-def _everything(rows: Any) -> Any:
-    return np.arange(rows.size, dtype=np.int32)
+def _read(items: AnyList, indices: Any, shape: Any) -> Any:
+    if isinstance(indices, Prefix):
+        return Prefix(_read(items, indices.padded, shape), indices.length)
+    if not isinstance(items, Growing):
+        return items.allocated(shape).read(plain(indices))
+    values = _read(items.rows, indices, shape)
+    return select(jnp.asarray(plain(indices) < items.length), values, poison(values))
+
+
+def _stacked(items: AnyList, shape: Any) -> Any:
+    items = Growing.of(items)
+    if is_static(items.length):
+        return _read(items.rows, np.arange(items.length, dtype=np.int32), shape)
+    return Prefix(
+        _read(items.rows, np.arange(items.rows.size, dtype=np.int32), shape), items.length
+    )
 
 
 class _Made(NamedTuple):
@@ -115,21 +82,25 @@ class _Made(NamedTuple):
 @op(
     "TensorArrayV3",
     raw=True,
-    only={"dynamic_size": [False]},
     idle=["clear_after_read", "identical_element_shapes", "tensor_array_name"],
 )
-def _tensor_array(size: Any, *, dtype: Any, element_shape: Any = None) -> _Made:
-    return _Made(np.True_, _new(size, dtype, element_shape, write_once=True))
+def _tensor_array(
+    size: Any, *, dtype: Any, element_shape: Any = None, dynamic_size: bool = False
+) -> _Made:
+    rows = _new(size, dtype, element_shape, write_once=True)
+    return _Made(np.True_, replace(Growing.of(rows), is_dynamic=True) if dynamic_size else rows)
 
 
 @op("TensorArrayWriteV3", "TensorArrayScatterV3", raw=True)
-def _array_write(_: Any, indices: Any, values: Any, rows: Any) -> Rows:
-    return _written(rows, indices, values)
+def _array_write(
+    _: Any, indices: Any, values: Any, items: Any, *, max_list_size: int | None = None
+) -> AnyList:
+    return _written(items, indices, values, getattr(items, "is_dynamic", False), max_list_size)
 
 
-@op("TensorArrayReadV3", "TensorArrayGatherV3", raw=True)
-def _array_read(_: Any, indices: Any, rows: Any, *, element_shape: Any = None) -> Any:
-    return rows.allocated(element_shape).read(plain(indices))
+@op("TensorArrayReadV3", "TensorArrayGatherV3", raw=True, takes_prefix=True)
+def _array_read(_: Any, indices: Any, items: Any, *, element_shape: Any = None) -> Any:
+    return _read(items, indices, element_shape)
 
 
 class _Joined(NamedTuple):
@@ -138,10 +109,16 @@ class _Joined(NamedTuple):
 
 
 @op("TensorArrayConcatV3", raw=True, idle=["element_shape_except0"])
-def _array_concat(_: Any, rows: Any) -> _Joined:
-    stacked = rows.allocated(None).read(_everything(rows))
-    count, length, *rest = stacked.shape
-    return _Joined(stacked.reshape(count * length, *rest), np.full(count, length, np.int64))
+def _array_concat(_: Any, items: Any) -> _Joined:
+    stacked = _stacked(items, None)
+    padded = stacked.padded if isinstance(stacked, Prefix) else stacked
+    count, length, *rest = padded.shape
+    joined = _Joined(padded.reshape(count * length, *rest), np.full(count, length, np.int64))
+    if not isinstance(stacked, Prefix):
+        return joined
+    return _Joined(
+        Prefix(joined.value, stacked.length * length), Prefix(joined.lengths, stacked.length)
+    )
 
 
 class _JoinedList(NamedTuple):
@@ -150,8 +127,8 @@ class _JoinedList(NamedTuple):
 
 
 @op("TensorListConcatV2", raw=True)
-def _list_concat(rows: Any, *_: Any) -> _JoinedList:
-    return _JoinedList(*_array_concat(None, rows))
+def _list_concat(items: Any, *_: Any) -> _JoinedList:
+    return _JoinedList(*_array_concat(None, items))
 
 
 def _pieces(values: Any, lengths: Any) -> Any:
@@ -162,8 +139,9 @@ def _pieces(values: Any, lengths: Any) -> Any:
 
 
 @op("TensorArraySplitV3", raw=True)
-def _array_split(_: Any, values: Any, lengths: Any, rows: Any) -> Rows:
-    return _written(rows, _everything(rows), _pieces(values, lengths))
+def _array_split(_: Any, values: Any, lengths: Any, items: Any) -> AnyList:
+    pieces = _pieces(values, lengths)
+    return _array_write(None, np.arange(len(pieces), dtype=np.int32), pieces, items)
 
 
 @op("TensorListSplit", raw=True)
@@ -173,7 +151,10 @@ def _list_split(values: Any, shape: Any, lengths: Any) -> Rows:
 
 @op("TensorArraySizeV3", "TensorListLength", raw=True)
 def _length(*inputs: Any) -> Any:
-    return np.int32(inputs[-1].size)
+    items = Growing.of(inputs[-1])
+    return (
+        items.length if is_static(items.length) else Noted(items.length, Capacity(items.rows.size))
+    )
 
 
 @op("TensorArrayCloseV3", raw=True)
@@ -191,28 +172,75 @@ def _reserve(shape: Any, size: Any, *, element_dtype: Any) -> Any:
     return _new(size, element_dtype, _element_shape(shape))
 
 
+@op("EmptyTensorList", raw=True)
+def _empty(shape: Any, most: Any, *, element_dtype: Any) -> Growing:
+    rows = _reserve(shape, np.int32(0), element_dtype=element_dtype)
+    return Growing(rows, np.int32(0), most=int(most) if is_static(most) and most > 0 else None)
+
+
 @op("TensorListFromTensor", raw=True)
 def _from_tensor(values: Any, _: Any) -> Rows:
     return Rows(jnp.asarray(plain(values)), jnp.zeros((), bool), None)
 
 
-@op("TensorListSetItem", raw=True, only={"resize_if_index_out_of_bounds": [False]})
-def _set_item(rows: Any, index: Any, value: Any) -> Rows:
-    return _written(rows, index, value)
+@op("TensorListSetItem", raw=True)
+def _set_item(
+    items: Any,
+    index: Any,
+    value: Any,
+    *,
+    resize_if_index_out_of_bounds: bool = False,
+    max_list_size: int | None = None,
+) -> AnyList:
+    items = Growing.of(items) if resize_if_index_out_of_bounds else items
+    return _written(items, index, value, resize_if_index_out_of_bounds, max_list_size)
+
+
+@op("TensorListPushBack", raw=True)
+def _push_back(items: Any, value: Any) -> AnyList:
+    items = Growing.of(items)
+    if is_static(items.length) or items.is_pinned:
+        return _written(items, items.length, value, grows=True)
+    return _written(items, items.length, value, grows=True, max_list_size=items.rows.size + 1)
+
+
+class _Popped(NamedTuple):
+    output_handle: Any
+    tensor: Any
+
+
+@op("TensorListPopBack", raw=True)
+def _pop_back(items: Any, shape: Any) -> _Popped:
+    items = Growing.of(items)
+    last = items.length - np.int32(1)
+    value = _read(items, last, _element_shape(shape))
+    # A later write beyond the end must find zeros on the way.
+    return _Popped(replace(_written(items, last, jnp.zeros_like(value)), length=last), value)
 
 
 @op("TensorListScatterIntoExistingList", raw=True)
-def _scatter(rows: Any, values: Any, indices: Any) -> Rows:
-    return _written(rows, indices, values)
+def _scatter(items: Any, values: Any, indices: Any, *, max_list_size: int | None = None) -> AnyList:
+    if is_static(indices) and indices.size and not isinstance(items, Growing):
+        items = items.resized(max(items.size, int(indices.max()) + 1))
+    size = max_list_size or Growing.of(items).rows.size
+    return _written(items, indices, values, True, size)
 
 
-@op("TensorListGetItem", "TensorListGather", raw=True)
-def _get_items(rows: Any, indices: Any, shape: Any) -> Any:
-    return rows.allocated(_element_shape(shape)).read(plain(indices))
+@op("TensorListGetItem", "TensorListGather", raw=True, takes_prefix=True)
+def _get_items(items: Any, indices: Any, shape: Any) -> Any:
+    return _read(items, indices, _element_shape(shape))
 
 
 @op("TensorListStack", raw=True)
-def _stack(rows: Any, shape: Any, *, num_elements: int = -1) -> Any:
-    if num_elements not in (-1, rows.size):
-        raise ValueError(f"The list has {rows.size} elements, but the graph says {num_elements}.")
-    return _get_items(rows, _everything(rows), shape)
+def _stack(items: Any, shape: Any, *, num_elements: int = -1) -> Any:
+    stacked = _stacked(items, _element_shape(shape))
+    if num_elements == -1:
+        return stacked
+    if isinstance(stacked, Prefix):
+        values = _read(items, np.arange(num_elements, dtype=np.int32), _element_shape(shape))
+        return jnp.where(stacked.length == num_elements, values, poison(values))
+    if num_elements != len(stacked):
+        raise ValueError(
+            f"The list has {len(stacked)} elements, but the graph says {num_elements}."
+        )
+    return stacked

@@ -1,13 +1,15 @@
 """Ops that measure, make, join, split and rearrange arrays."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.control.graph.lists import Prefix
 from jaxflow.control.graph.nodes import plain
-from jaxflow.control.graph.tensorflow.table import as_indices, integer, integers, op, static
+from jaxflow.control.graph.tensorflow.table import as_indices, folded, integer, integers, op, static
 from jaxflow.data.core.spec import fits
 from jaxflow.errors import GraphError
 
@@ -22,7 +24,7 @@ def _nothing() -> Any:
     return np.True_
 
 
-@op("IdentityN", raw=True)
+@op("IdentityN", raw=True, takes_prefix=True)
 def _identities(*values: Any) -> Any:
     return list(values)
 
@@ -117,7 +119,14 @@ def _squeeze(x: Any, *, squeeze_dims: Any = ()) -> Any:
     return jnp.squeeze(x, tuple({range(x.ndim)[n] for n in squeeze_dims}) or None)
 
 
-@op("Transpose")
+@op("Transpose", raw=True, takes_prefix=True)
+def _transpose_any(x: Any, permutation: Any) -> Any:
+    if not isinstance(x, Prefix):
+        return folded(_transpose, x, permutation)
+    order = [axis % x.padded.ndim for axis in integers(permutation, "permutation")]
+    return Prefix(_transpose(x.padded, permutation), x.length, order.index(x.axis))
+
+
 def _transpose(x: Any, permutation: Any) -> Any:
     return jnp.transpose(x, integers(permutation, "permutation"))
 
@@ -213,3 +222,30 @@ def _band_part(x: Any, lower: Any, upper: Any) -> Any:
     below = jnp.arange(x.shape[-2])[:, None] - jnp.arange(x.shape[-1])
     kept = ((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper))
     return jnp.where(kept, x, jnp.zeros_like(x))
+
+
+@op("SpaceToBatchND")
+def _space_to_batch(x: Any, block_shape: Any, paddings: Any) -> Any:
+    blocks = integers(block_shape, "block shape")
+    rank, widths = len(blocks), np.reshape(integers(paddings, "paddings"), (-1, 2)).tolist()
+    x = jnp.pad(x, [(0, 0), *widths, *[(0, 0)] * (x.ndim - 1 - rank)])
+    (batch, *sizes), rest = x.shape[: rank + 1], x.shape[rank + 1 :]
+    if any(size % block for size, block in zip(sizes, blocks, strict=True)):
+        raise ValueError(f"The blocks {blocks} do not divide the padded sizes {sizes}.")
+    counts = [size // block for size, block in zip(sizes, blocks, strict=True)]
+    split = x.reshape(batch, *itertools.chain(*zip(counts, blocks, strict=True)), *rest)
+    moved = jnp.moveaxis(split, range(2, 2 * rank + 1, 2), range(rank))
+    return moved.reshape(batch * math.prod(blocks), *counts, *rest)
+
+
+@op("BatchToSpaceND")
+def _batch_to_space(x: Any, block_shape: Any, crops: Any) -> Any:
+    blocks = integers(block_shape, "block shape")
+    rank, widths = len(blocks), np.reshape(integers(crops, "crops"), (-1, 2)).tolist()
+    batch, counts, rest = len(x) // math.prod(blocks), x.shape[1 : rank + 1], x.shape[rank + 1 :]
+    split = jnp.reshape(x, (*blocks, batch, *counts, *rest))
+    sizes = [count * block for count, block in zip(counts, blocks, strict=True)]
+    joined = jnp.moveaxis(split, range(rank), range(2, 2 * rank + 1, 2)).reshape(
+        batch, *sizes, *rest
+    )
+    return joined[:, *(slice(a, size - b) for size, (a, b) in zip(sizes, widths, strict=True))]

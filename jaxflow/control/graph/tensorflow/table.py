@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._tracing import AnyFunction
+from jaxflow.control.graph.lists import NeedsLength, Prefix
 from jaxflow.control.graph.nodes import Index, Noted, NotStatic, is_static, plain
 from jaxflow.errors import GraphError
 
@@ -32,6 +33,8 @@ class Op:
     raw: bool = False
     """Whether it takes values as they are, and sees to its own folding."""
     custom: bool = False
+    takes_prefix: bool = False
+    """Whether an input may be a `Prefix`."""
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -45,6 +48,9 @@ class Op:
         return attribute in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
     def __call__(self, attributes: Mapping[str, Any], *inputs: Any) -> "Outputs":
+        for value in () if self.takes_prefix else inputs:
+            if isinstance(value, Prefix):
+                raise NeedsLength(value)
         if self.raw:
             return Outputs(self.function(*inputs, **attributes))
         return Outputs(folded(functools.partial(self.function, **attributes), *inputs))
@@ -101,6 +107,18 @@ def op(*names: str, **options: Any) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def on_padding(function: AnyFunction) -> AnyFunction:
+    """For a raw op that keeps its first input's entries where they are, padding or not."""
+
+    @functools.wraps(function)
+    def call(x: Any, **attributes: Any) -> Any:
+        if isinstance(x, Prefix):
+            return dataclasses.replace(x, padded=function(x.padded, **attributes))
+        return folded(functools.partial(function, **attributes), x)
+
+    return call
 
 
 def simple(**functions: AnyFunction) -> None:
