@@ -110,3 +110,29 @@ def test_fold_does_not_keep_a_step_or_its_arrays_alive():
     del step
     gc.collect()
     assert weights() is None
+
+
+@pytest.mark.parametrize("length", [256, 288, 300])
+def test_an_eager_next_of_a_stream_reads_ahead_unnoticed(length):
+    ds = jf.data.range(2 * length).filter(lambda x: x % 2 == 1).scan(lambda n, x: (n + 1, x), 0)
+    states, seen = [ds.init()], []
+    while not ds.done(states[-1]):
+        element, state = ds.next(states[-1])
+        states.append(state)
+        seen.append(int(element))
+    assert seen == list(range(1, 2 * length, 2))
+    assert [int(x) for x in ds.iterate(states[-3])] == seen[-2:]
+    assert int(ds.next(states[-9])[0]) == seen[-8]
+    with pytest.raises(jf.OutOfRangeError):
+        ds.next(states[-1])
+
+
+def test_reading_ahead_delivers_what_comes_before_a_fault():
+    left, right = (jf.data.range(n).filter(lambda x: x >= 0) for n in (270, 280))
+    ds = jf.data.zip(left, right)
+    state = ds.init()
+    for expected in range(270):
+        (element, _), state = ds.next(state)
+        assert element == expected
+    with pytest.raises(jf.StreamError):
+        ds.next(state)

@@ -4,6 +4,8 @@ BLOCK_BYTES = 16 * 2**20
 """For a block that is held outside a compiled loop."""
 COPY_BYTES = 2**31
 """For a second copy of sources, in a layout that is quicker to read."""
+EARLY_ELEMENTS = 256
+"""After Python has read this many, compiling a quicker way to read is likely to pay."""
 MAX_BLOCK = 32
 """Python iteration unrolls a block, so that no element is copied out of a stack."""
 

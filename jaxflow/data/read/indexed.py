@@ -12,7 +12,7 @@ from jaxflow._elementwise import row
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_debugging
 from jaxflow.data.core import ends, planning, wide
-from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
+from jaxflow.data.core.budget import BLOCK_BYTES, EARLY_ELEMENTS, MAX_BLOCK, block_length
 from jaxflow.data.core.indexed import Operator, only_where, rows_at
 from jaxflow.data.core.placing import placed_for, replicate
 from jaxflow.data.core.pytree import pytree
@@ -26,11 +26,14 @@ from jaxflow.errors import OutOfRangeError
 # Enough steps to make planning vectorise, and few enough that their plans stay in cache.
 _PLAN_BYTES, _MAX_LOOP_BLOCK = 2**16, 256
 _BLOCK_OPERATIONS = 128  # A block for Python is unrolled, and this bounds its compile time.
-_EARLY = 256  # After this many elements, compiling the arithmetic is likely to pay.
 
 
 class State(NamedTuple):
-    """A position in a dataset: nine bytes, and no data. Get one from `Dataset.init`."""
+    """A position in a dataset: nine bytes, and no data. Get one from `Dataset.init`.
+
+    >>> sum(leaf.nbytes for leaf in jf.data.range(10**9).shuffle(0).init())
+    9
+    """
 
     position: jax.Array
     """How many elements have been consumed, as high and low uint32 words."""
@@ -175,7 +178,7 @@ class IndexedReader(Reader):
     @property
     def _is_early(self) -> bool:
         """Index arithmetic is slow to compile, so NumPy plans the first elements."""
-        return self._eager.count < _EARLY and self.pipeline.devices is None
+        return self._eager.count < EARLY_ELEMENTS and self.pipeline.devices is None
 
     def _early(self, position: int, count: int) -> list[Element]:
         self._eager.count += count

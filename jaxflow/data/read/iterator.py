@@ -14,6 +14,10 @@ class Iterator:
 
     It reads a few blocks ahead, each of at most 16 MiB or one element. Only host data uses threads.
     Several threads may share it, and each element then goes to one of them.
+
+    >>> it = iter(jf.data.range(3))
+    >>> int(next(it)), int(it.dataset.next(it.state)[0])
+    (0, 1)
     """
 
     def __init__(self, dataset: Any, read: Callable[[Any], Any], state: Any, position: int) -> None:

@@ -19,6 +19,11 @@ class SeriesStats(NamedTuple):
 
     Each field is shaped like an element, with NumPy arrays that have a leading axis of series.
     Where the count is 0 the other fields are poison: NaN, or an extreme integer.
+
+    >>> ds = jf.data.from_segments([np.array([1.0, np.nan]), np.array([4.0, 6.0])])
+    >>> stats = ds.series_stats()
+    >>> stats.count.tolist(), stats.max.tolist()
+    ([1, 2], [1.0, 6.0])
     """
 
     count: Element

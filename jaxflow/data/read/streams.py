@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxflow._elementwise import is_key, row
 from jaxflow._programs.compiling import bounded_jit
+from jaxflow._tracing import is_debugging
 from jaxflow.data.core import wide
-from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
+from jaxflow.data.core.budget import BLOCK_BYTES, EARLY_ELEMENTS, MAX_BLOCK, block_length
 from jaxflow.data.core.faults import Fault, error_for
 from jaxflow.data.core.metadata import nodes_of
 from jaxflow.data.core.placing import placed_for, replicate
@@ -28,14 +29,17 @@ from jaxflow.data.read import open_rows
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import Block, Reader, Ready, elements_of, fetch, shown
 
-_FOLD_BYTES = 2**20
-
-
-_MAX_FOLD_BLOCK = 1024
+_FOLD_BYTES, _MAX_FOLD_BLOCK = 2**20, 1024
 
 
 class StreamState(NamedTuple):
-    """A position in a stream, with all that it holds there. Get one from `Dataset.init`."""
+    """A position in a stream, with all that it holds there. Get one from `Dataset.init`.
+
+    >>> odd = jf.data.range(9).filter(lambda x: x % 2 == 1)
+    >>> _, state = odd.next(odd.init())
+    >>> int(odd.next(state)[0])
+    3
+    """
 
     position: jax.Array
     """How many elements have been consumed, as high and low uint32 words."""
@@ -47,6 +51,17 @@ class StreamState(NamedTuple):
     def __repr__(self) -> str:
         arrays = [leaf for leaf in jax.tree.leaves(self.held) if hasattr(leaf, "dtype")]
         return shown(self, "failed", f", holding {Spec.of(arrays).nbytes:,} bytes")
+
+
+class _Ahead(NamedTuple):
+    """What an eager `next` or `done` leaves for the following one."""
+
+    leaves: list[Any]
+    """Of the state that is expected."""
+    steps: list[tuple[Element, StreamState]]
+    """What `next` gives from there on, last first."""
+    in_order: int
+    """How many elements have been read one after another."""
 
 
 @pytree
@@ -127,21 +142,35 @@ class StreamReader(Reader):
 
     def peek(self, verb: str, state: StreamState) -> tuple[Element, StreamState] | None:
         """Checking a state waits for the device, so the one that was last given out is trusted."""
-        leaves, (known, found) = jax.tree.leaves(state), vars(self).pop("_latest", ((), None))
+        leaves = jax.tree.leaves(state)
+        # Taken out, so that no other thread hands out the same buffers.
+        known, steps, in_order = vars(self).pop("_ahead", _Ahead([], [], 0))
         if not (known and len(known) == len(leaves) and all(map(operator.is_, known, leaves))):
             self.position(verb, state)
-            found = None
-        if found is None:
-            found = fetch(self, placed_for(self.pipeline, state))
-            if fault := int(np.asarray(found[1].fault)):
-                if fault == Fault.OVERRUN:
-                    return None
-                self.raise_faults(verb, found[1])
+            steps, in_order = [], 0
+        if not steps and in_order >= EARLY_ELEMENTS:
+            steps = self._sound_steps(state)[::-1]
+        if not steps:
+            steps = [fetch(self, placed_for(self.pipeline, state))]
+            if (fault := int(np.asarray(steps[0][1].fault))) == Fault.OVERRUN:
+                return None
+            if fault:
+                self.raise_faults(verb, steps[0][1])
+        found = steps[-1]
         if verb != "done":
-            vars(self)["_latest"] = jax.tree.leaves(found[1]), None
+            vars(self)["_ahead"] = _Ahead(jax.tree.leaves(found[1]), steps[:-1], in_order + 1)
         elif all(isinstance(leaf, jax.Array) for leaf in leaves):  # `next` will want it.
-            vars(self)["_latest"] = leaves, found
+            vars(self)["_ahead"] = _Ahead(leaves, steps, in_order)
         return found
+
+    def _sound_steps(self, state: StreamState) -> list[tuple[Element, StreamState]]:
+        """Several results of `next` for one wait on the device, as far as the first fault."""
+        each = self._state_spec.nbytes + self.pipeline.meta.spec.nbytes
+        count = block_length(_FOLD_BYTES, each, MAX_BLOCK)
+        if count == 1 or self.pipeline.devices is not None or is_debugging():
+            return []
+        steps, sound = _fetch_steps(self, state, count)
+        return steps[: int(sound)]
 
     def ready(self, state: StreamState) -> Generator[Ready, None, None]:
         unrolled, capacity = self.unrolled_capacity(), self._capacity
@@ -247,6 +276,17 @@ def _start(reader: StreamReader) -> StreamState:
 @bounded_jit(3)
 def _advance(reader: StreamReader, state: StreamState, requested: Any, capacity: int) -> Any:
     return reader.advance(state, requested, capacity)
+
+
+@bounded_jit(2)
+def _fetch_steps(reader: StreamReader, state: StreamState, count: int) -> Any:
+    def step(before: StreamState, _: None) -> Any:
+        found = fetch.function(reader, before)
+        return found[1], found
+
+    steps = jax.lax.scan(step, state, length=count)[1]
+    each = [jax.tree.map(operator.itemgetter(n), steps) for n in range(count)]
+    return each, (steps[1].fault == 0).sum()
 
 
 def stacked(trees: Sequence[Any]) -> Any:

@@ -1,0 +1,58 @@
+"""Shows `dce_jaxpr` which operands each counter of a while loop depends on.
+
+JAX 0.10 takes every result of a loop to depend on all of its operands. So there, each int32
+scalar is given a loop of its own, with only what it needs.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
+
+from jaxflow._programs.rewriting import Rewriter
+
+
+def _alone(params: Any, operands: Any, wanted: int) -> Any:
+    """One result of the loop."""
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    start = operands[second:]
+    cond, read_by_cond = dce_jaxpr(params["cond_jaxpr"].jaxpr, [True])
+    kept, needed = list[bool](), [x or n == wanted for n, x in enumerate(read_by_cond[first:])]
+    while needed != kept:
+        kept = needed
+        body, read_by_body = dce_jaxpr(params["body_jaxpr"].jaxpr, kept)
+        needed = [x or y for x, y in zip(kept, read_by_body[second - first :], strict=True)]
+
+    def call(jaxpr: Any, is_read: Any, constants: Any, carry: dict[int, Any]) -> Any:
+        given = [*constants, *map(carry.get, range(len(start)))]
+        return jax.core.eval_jaxpr(jaxpr, [], *itertools.compress(given, is_read))
+
+    def step(carry: dict[int, Any]) -> dict[int, Any]:
+        results = call(body, read_by_body, operands[first:second], carry)
+        return dict(zip(carry, results, strict=True))
+
+    return jax.lax.while_loop(
+        lambda carry: call(cond, read_by_cond, operands[:first], carry)[0],
+        step,
+        dict(itertools.compress(enumerate(start), kept)),
+    )[wanted]
+
+
+def _separated(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive is not jax.lax.while_p or jax.lax.while_p in dce_rules:
+        return equation
+
+    def loops(*operands: Any) -> list[Any]:
+        return [
+            _alone(equation.params, operands, n) if x.ndim == 0 and x.dtype == jnp.int32 else x
+            for n, x in enumerate(equation.primitive.bind(*operands, **equation.params))
+        ]
+
+    (call,) = jax.make_jaxpr(jax.jit(loops))(*(x.aval for x in equation.invars)).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+with_counters_apart = Rewriter(_separated)
