@@ -6,6 +6,7 @@ validation:
   omitted_files: warn
 nav:
   - index.md
+  - tutorial.md
   - datasets.md
   - series.md
   - streams.md
@@ -35,3 +36,4 @@ plugins:
             show_root_heading: true
             show_source: false
             members_order: source
+            filters: ["!^_", "!^(tree_flatten|tree_unflatten|known_at|positions|of)$", "^__getitem__$"]

@@ -12,13 +12,17 @@ import tensorflow as tf
 import jaxflow as jf
 from benchmarks.timing import compiled, medians
 
-CASES = [
+SMALL = [((1_000,), 0), ((30_000,), 0)]
+LARGE = [
     ((4_194_304,), 0),
     ((4_194_301,), 0),
     ((16_384, 192), 1),
     ((16_383, 191), 1),
     ((2_048, 2_048), 0),
     ((2_047, 2_049), 0),
+    ((100_000, 37), 1),
+    ((500_003, 3), 0),
+    ((300, 500, 24), 1),
 ]
 
 
@@ -51,10 +55,10 @@ def measure(shape: tuple[int, ...], axis: int) -> float:
         }
     )
     ratio = min(times["NumPy"], times["TensorFlow"], times["jnp"]) / times["ours"]
-    cells = [f"{seconds * 1e3:.1f}" for seconds in times.values()]
+    cells = [f"{seconds * 1e3:.3g}" for seconds in times.values()]
     cells.insert(5, f"**{ratio:.1f}**")
     cells += [f"**{times['their gradient'] / times['gradient']:.1f}**"]
-    cells += [f"{their_compiling:.1f} / {compiling:.1f} / {compiling_gradient:.1f}"]
+    cells += [f"{their_compiling:.2f} / {compiling:.2f} / {compiling_gradient:.1f}"]
     print(f"| {shape}, axis {axis} | {' | '.join(cells)} |", flush=True)
     return ratio
 
@@ -66,8 +70,8 @@ def main() -> None:
         "sequential path | jnp gradient | jaxflow gradient | ratio | compiling jnp / ours / "
         f"gradient, s |\n|---|{'--:|' * 12}"
     )
-    mean = statistics.geometric_mean([measure(*case) for case in CASES])
-    print(f"\nGeometric mean: {mean:.1f}")
+    ratios = [measure(*case) for case in SMALL + LARGE][len(SMALL) :]
+    print(f"\nGeometric mean of the large ones: {statistics.geometric_mean(ratios):.1f}")
 
 
 if __name__ == "__main__":

@@ -70,6 +70,64 @@ def measure_lanes() -> None:
         print(f"vmap, longest of {LANES} lanes {steps} steps: {seconds * 1e3:.2f} ms")
 
 
+def reading(weights: jax.Array, xs: jax.Array, by_scan: bool) -> jax.Array:
+    if by_scan:
+        return jax.lax.scan(lambda h, x: (step(h + x, weights), None), xs[0], xs)[0].sum()
+    return jf.control.while_loop(
+        lambda c: c[0] < len(xs), lambda c: (c[0] + 1, step(c[1] + xs[c[0]], weights)), (0, xs[0])
+    )[1].sum()
+
+
+def writing(weights: jax.Array, xs: jax.Array, by_scan: bool) -> jax.Array:
+    def body(carry: Any) -> Any:
+        t, h = carry[0], step(carry[1], weights)
+        return t + 1, h, carry[2].at[t].set(h)
+
+    if by_scan:
+        rows = jax.lax.scan(lambda h, _: (step(h, weights),) * 2, xs[0], length=len(xs))[1]
+    else:
+        start = 0, xs[0], jnp.zeros_like(xs)
+        rows = jf.control.while_loop(lambda c: c[0] < len(xs), body, start)[2]
+    return jnp.square(rows).sum()
+
+
+def measure_rows(loss: Any, steps: int) -> None:
+    """The gradient of a loop that touches one row of a long array at each step."""
+    arguments = jnp.eye(32) * 0.9, jnp.full((steps, 8, 32), 0.1)
+    both = {
+        name: compiled(jax.grad(partial(loss, by_scan=name == "scan"), (0, 1)), *arguments)[0]
+        for name in ("scan", "jaxflow")
+    }
+    scan, ours = medians({name: partial(f, *arguments) for name, f in both.items()}).values()
+    scratch = [round(f.memory_analysis().temp_size_in_bytes / 1e3) for f in both.values()]
+    print(
+        f"{loss.__name__} {steps:,} rows: {ours * 1e3:.1f} ms, {scan / ours:.2f} of scan's speed; "
+        f"scratch of scan and jaxflow, kB: {scratch}"
+    )
+
+
+def measure_large_carry() -> None:
+    carry, ds = jax.ShapeDtypeStruct((6_250_000,), np.float32), jf.data.range(10**6).map(jnp.sin)
+
+    def update(c: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.tanh(c * x)
+
+    def folded(steps: int | None, c: jax.Array) -> jax.Array:
+        return jf.control.fold(update, c, ds, steps=steps)[0].sum()
+
+    def scanned(c: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda c, x: (update(c, x), None), c, jnp.arange(3.0))[0].sum()
+
+    losses = {
+        "scan of 3 steps": scanned,
+        **{f"fold, steps={steps}": partial(folded, steps) for steps in (3, 1000, None)},
+        "while_loop": lambda c: jf.control.while_loop(lambda c: c[0] < 2, jnp.sin, c).sum(),
+    }
+    for name, loss in losses.items():
+        scratch = compiled(jax.grad(loss), carry)[0].memory_analysis().temp_size_in_bytes
+        print(f"A gradient over a 25 MB carry, {name}: {scratch / 1e6:,.0f} MB")
+
+
 def main() -> None:
     print(f"jax {jax.__version__}, equinox {equinox.__version__}\n")
     print(
@@ -81,6 +139,10 @@ def main() -> None:
             measure(rows, width, steps)
     print()
     measure_lanes()
+    for loss in reading, writing:
+        for steps in 300, 3000:
+            measure_rows(loss, steps)
+    measure_large_carry()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import statistics
 import sys
 import tempfile
 from importlib.metadata import version
@@ -31,6 +32,14 @@ def table(results: dict[str, dict[str, Cell]], interfaces: list[str]) -> str:
         ratios = (f"{x.steady_ratio:.2f} ({x.first_ratio:.2f})" for x in cells)
         peer = "; ".join(dict.fromkeys(cell.peer for cell in cells))
         lines.append(f"| {name} | {peer} | {' | '.join(ratios)} |")
+    steady = [cell.steady_ratio for row in results.values() for cell in row.values()]
+    first = statistics.median(cell.first_ratio for row in results.values() for cell in row.values())
+    lines.append(
+        f"\nIn the steady state the best cell is {max(steady):.0f}, the median "
+        f"{statistics.median(steady):.2f} and the worst {min(steady):.2f}, and "
+        f"{sum(x < 0.8 for x in steady)} of {len(steady)} are under 0.8. The median first call is "
+        f"{first:.2f}."
+    )
     return "\n".join(lines) + "\n"
 
 

@@ -35,11 +35,23 @@ def fold(
 ) -> tuple[Carry, AnyState]:
     """Runs `carry = step(carry, element)` over the dataset, in one compiled loop.
 
-    Starts from `state`, or the beginning, and takes at most `steps` steps, which endless data
-    requires. Returns the last carry, and the state to continue from. It is pure, so it runs under
-    jit, vmap and pmap. Each call traces `step`, and compiles only if that computes something new:
-    another `state`, `steps` or data of the same shape never recompiles. Under a transformation, a
-    `steps` that is not traced limits the carries that a gradient stores.
+    It returns the last carry, and the state to continue from. It is pure, so it runs under jit,
+    vmap, pmap and grad. Each call traces `step`, and compiles only if that computes something new:
+    another `state`, `steps` or data of the same shape never recompiles.
+
+    Args:
+        step: A pure JAX function of the carry and an element.
+        carry: The first carry, which may be any pytree of arrays.
+        ds: The data.
+        state: Where to start in it. By default, at the first element.
+        steps: The most steps to take. If it is not traced, it also limits the carries that a
+            gradient stores.
+
+    Raises:
+        TypeError: If `step` changes the structure, shapes or dtypes of the carry.
+        ValueError: If the dataset is endless, and `steps` is None.
+        ReadError: If an element on the host cannot be read. Its `.result` holds the work done.
+        StreamError: If a stream cannot go on. It has the same `.result`.
 
     >>> ds = jf.data.range(10)
     >>> total, state = jf.control.fold(jnp.add, 0, ds, steps=4)

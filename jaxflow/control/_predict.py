@@ -33,6 +33,10 @@ def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> 
         batch_size: How many elements `f` gets at once. The last batch is filled up with copies of a
             real element, whose results are dropped, so `f` is compiled only once.
 
+    Raises:
+        ValueError: If the dataset is endless, or a result of `f` lacks a row for each element.
+        TypeError: If it is called inside a trace.
+
     >>> jf.control.predict(lambda batch: batch * 2, jf.data.range(5), batch_size=2).tolist()
     [0, 2, 4, 6, 8]
     """

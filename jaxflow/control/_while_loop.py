@@ -22,12 +22,19 @@ def while_loop(
 ) -> Carry:
     """`lax.while_loop`, differentiable in both modes and to any order, however long it runs.
 
-    Applies `body` to the carry, from `init`, for as long as `cond` gives true, and returns the last
-    carry. That is any pytree of arrays, whose structure, shapes and dtypes `body` must keep.
+    It returns the last carry. A gradient recomputes steps from at most 64 stored carries, and from
+    fewer if they are large.
 
-    A gradient recomputes steps from at most 64 stored carries. `max_steps` only lowers that
-    number: a loop that needs more steps raises `ValueError` or, in compiled code, returns poison
-    (NaN, or the integer extreme).
+    Args:
+        cond: Takes the carry, and returns whether to go on.
+        body: Takes the carry, and returns the next.
+        init: The first carry, which may be any pytree of arrays.
+        max_steps: A bound on the steps, which lowers the number of stored carries. It never cuts a
+            loop short: compiled code that exceeds it returns poison (NaN, or the integer extreme).
+
+    Raises:
+        TypeError: If `body` changes the structure, shapes or dtypes of the carry.
+        ValueError: If an eager call needs more than `max_steps`.
 
     >>> def grow(w):
     ...     return jf.control.while_loop(lambda x: x < 100, lambda x: x * w, 1.0)

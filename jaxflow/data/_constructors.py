@@ -57,6 +57,12 @@ def from_segments(
 def range(n: int) -> Dataset:
     """The integers from 0 to `n - 1`, which take no memory.
 
+    Args:
+        n: How many there are.
+
+    Raises:
+        ValueError: If it is negative, or exceeds 2**31 and x64 is off.
+
     >>> [int(x) for x in jf.data.range(3)]
     [0, 1, 2]
     """
@@ -65,7 +71,13 @@ def range(n: int) -> Dataset:
 
 
 def zip(*datasets: Dataset) -> Dataset:
-    """Tuples of elements at the same position. Finite inputs must have one length.
+    """Tuples of the elements at the same position in each dataset.
+
+    Args:
+        *datasets: The inputs. An endless one is read as far as the finite ones go.
+
+    Raises:
+        ValueError: If finite inputs differ in length.
 
     >>> [int(x) for x in jf.data.zip(jf.data.range(5), jf.data.range(2).repeat())[3]]
     [3, 1]
@@ -77,6 +89,13 @@ def zip(*datasets: Dataset) -> Dataset:
 
 def concatenate(datasets: Iterable[Dataset]) -> Dataset:
     """One dataset after another. Batches run across the seams; windows do not.
+
+    Args:
+        datasets: The inputs, in order.
+
+    Raises:
+        ValueError: If their elements differ in structure, shape or dtype, or any but the last is
+            endless.
 
     >>> jf.data.concatenate([jf.data.range(2), jf.data.range(3)]).batch(5)[0].tolist()
     [0, 1, 0, 1, 2]
@@ -95,6 +114,10 @@ def mix(
             weights that hold from each of those elements of the mix on. A handle or checkpoint
             stays valid if only the part after its position is changed.
 
+    Raises:
+        ValueError: If an input ends, the inputs' elements differ in type, or the weights are
+            negative, not finite or all zero.
+
     >>> zeros, ones = (jf.data.from_arrays(np.array([x])).repeat() for x in (0, 1))
     >>> jf.data.mix([zeros, ones], [0.75, 0.25]).batch(8)[0].tolist()
     [0, 1, 0, 0, 0, 1, 0, 0]
@@ -104,6 +127,13 @@ def mix(
 
 def unfold(f: Callable[[Any], tuple[Any, Element]], init: Any) -> Dataset:
     """An endless stream: `carry, element = f(carry)`, over and over, from `init`.
+
+    Args:
+        f: A pure JAX function.
+        init: The first carry, which may be any pytree of arrays.
+
+    Raises:
+        TypeError: If `f` changes the structure, shapes or dtypes of the carry.
 
     >>> fibonacci = jf.data.unfold(lambda pair: ((pair[1], pair[0] + pair[1]), pair[0]), (0, 1))
     >>> [int(x) for x in fibonacci.take(7)]

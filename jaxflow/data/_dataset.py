@@ -86,14 +86,26 @@ class Dataset:
     # Reading
 
     def init(self) -> AnyState:
-        """The state before the first element."""
+        """The state before the first element.
+
+        >>> ds = jf.data.range(3)
+        >>> int(ds.next(ds.init())[0])
+        0
+        """
         return self._reader.start()
 
     def next(self, state: AnyState) -> tuple[Element, AnyState]:
         """The element at `state`, and the state after it. Pure, so it runs under any transform.
 
-        Past the end, an eager call raises `OutOfRangeError`. Compiled code cannot raise: it gets
-        poison (NaN, the integer extreme, an all-false mask), and a state whose next eager use does.
+        Compiled code cannot raise. Past the end it gets poison (NaN, the integer extreme, an
+        all-false mask), and a state whose next eager use raises.
+
+        Args:
+            state: A position, from `init`, `next`, `fold`, an iterator or a handle.
+
+        Raises:
+            OutOfRangeError: If an eager call is past the end.
+            TypeError: If `state` is not a state of this dataset.
 
         >>> ds = jf.data.range(3)
         >>> element, state = ds.next(ds.init())
@@ -103,11 +115,28 @@ class Dataset:
         return self._reader.next(state)
 
     def done(self, state: AnyState) -> jax.Array:
-        """A boolean scalar: whether nothing is left."""
+        """A boolean scalar: whether nothing is left.
+
+        Args:
+            state: A position, from `init`, `next`, `fold`, an iterator or a handle.
+
+        Raises:
+            TypeError: If `state` is not a state of this dataset.
+
+        >>> ds = jf.data.range(1)
+        >>> bool(ds.done(ds.init())), bool(ds.done(ds.next(ds.init())[1]))
+        (False, True)
+        """
         return self._reader.done(state)
 
     def iterate(self, state: AnyState | None = None) -> Iterator:
         """A Python iterator from `state`, or from the start; its `.state` is the position consumed.
+
+        Args:
+            state: Where to start. By default, at the first element.
+
+        Raises:
+            TypeError: If it is called inside a trace, or `state` is not a state of this dataset.
 
         >>> ds = jf.data.range(4)
         >>> it = ds.iterate()
@@ -174,6 +203,9 @@ class Dataset:
     def to_arrays(self) -> Element:
         """Every element of finite data, stacked along a new leading axis, as NumPy arrays.
 
+        Raises:
+            ValueError: If the dataset is endless.
+
         >>> jf.data.range(5).filter(lambda x: x > 2).to_arrays().tolist()
         [3, 4]
         """
@@ -213,6 +245,12 @@ class Dataset:
         It also records what decides the order, and a fingerprint of a few rows of each source. It
         cannot see the bodies of functions.
 
+        Args:
+            state: A position, from `init`, `next`, `fold`, an iterator or a handle.
+
+        Raises:
+            TypeError: If `state` is not a state of this dataset.
+
         >>> ds = jf.data.range(5)
         >>> handle = ds.to_string_handle(ds.next(ds.init())[1])
         >>> [int(x) for x in ds.iterate(ds.from_string_handle(handle))]
@@ -244,6 +282,12 @@ class Dataset:
     def named(self, name: str) -> "Dataset":
         """The same elements, under a name that handles record, to tell like pipelines apart.
 
+        Args:
+            name: Any text, such as a version of the data.
+
+        Raises:
+            TypeError: If it is not a string.
+
         >>> train, val = (jf.data.range(3).named(name) for name in ("train", "val"))
         >>> jf.data.resume(val.to_string_handle(val.init()), [train, val]).dataset is val
         True
@@ -260,6 +304,13 @@ class Dataset:
         The sources are replicated, unless they were split, and each device reads its own rows.
         Handles do not record the sharding, so a job can continue on any number of devices.
 
+        Args:
+            sharding: The layout of each element. By default axis 0 is split over the mesh that is
+                set, or else over all devices.
+
+        Raises:
+            ValueError: If the devices do not divide an axis that is split.
+
         >>> batch = jf.data.range(64).batch(16).distribute()[1]
         >>> batch.shape, batch.addressable_shards[0].data.tolist()  # on 8 devices
         ((16,), [16, 17])
@@ -275,8 +326,18 @@ class Dataset:
     ) -> "Dataset":
         """Windows of `size` elements, `stride` apart, that start every `shift` elements.
 
-        This is TensorFlow's SlidingWindowDataset, applied to each segment by itself. With
-        `drop_remainder=False` the short windows at the end are kept, and all are `Masked`.
+        This is TensorFlow's SlidingWindowDataset, applied to each segment by itself.
+
+        Args:
+            size: The number of elements in a window.
+            shift: How far apart the windows start.
+            stride: How far apart the elements of a window are.
+            drop_remainder: Whether to leave out the short windows at the end. False pads them, and
+                makes every window `Masked`.
+
+        Raises:
+            ValueError: If a number is below 1, or an earlier verb has lost the boundaries between
+                segments.
 
         >>> [window.tolist() for window in jf.data.range(7).sliding_window(3, shift=2)]
         [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
@@ -295,6 +356,9 @@ class Dataset:
             min_context: How many elements of `past` must be real. It is then `Masked`, and padded
                 on the left, so that short series give windows too.
 
+        Raises:
+            ValueError: If the elements have been shuffled, or `min_context` exceeds `context`.
+
         >>> past, future = jf.data.range(10).forecast_windows(3, 2)[0]
         >>> past.tolist(), future.tolist()
         ([0, 1, 2], [3, 4])
@@ -312,6 +376,9 @@ class Dataset:
             context: The number of elements in a window. It is `Masked`, and padded on the left
                 where the series, or its last segment, is shorter.
 
+        Raises:
+            ValueError: If the elements have been shuffled, or the dataset is a stream.
+
         >>> ends = jf.data.from_segments([np.array([1, 2, 3]), np.array([7])]).last_windows(2)
         >>> [(value.tolist(), mask.tolist()) for value, mask in ends]
         [([2, 3], [True, True]), ([0, 7], [False, True])]
@@ -319,10 +386,15 @@ class Dataset:
         return self._windowed(last_windows.build(self._pipeline, self._recipe, context))
 
     def batch(self, size: int, drop_remainder: bool | None = None) -> "Dataset":
-        """Groups neighbours along a new leading axis.
+        """Stacks consecutive elements along a new leading axis.
 
-        If `size` does not divide the length you must choose: `drop_remainder=True` drops the
-        short last batch, and `False` pads it and makes every batch `Masked`.
+        Args:
+            size: The number of elements in each batch.
+            drop_remainder: What to do if the last batch is short. True drops it. False pads it, and
+                makes every batch `Masked`. None raises an error.
+
+        Raises:
+            ValueError: If the last batch may be short, and `drop_remainder` is None.
 
         >>> jf.data.range(6).batch(2)[1].tolist()
         [2, 3]
@@ -334,8 +406,15 @@ class Dataset:
     def shuffle(self, key: Key, buffer_size: int | None = None) -> "Dataset":
         """A pseudorandom permutation of all elements, new in each epoch of a later `repeat`.
 
-        `key` is a JAX key or a seed in [0, 2**32). There is no table. Only a stream or endless
-        data takes `buffer_size`: each element is then drawn from the next that many.
+        The order is computed from the key, so it takes no memory.
+
+        Args:
+            key: A JAX key, or a seed in [0, 2**32).
+            buffer_size: Only for a stream or endless data. Each element is then drawn from the next
+                that many.
+
+        Raises:
+            ValueError: If a stream or endless data has no `buffer_size`, or other data has one.
 
         >>> sorted(int(x) for x in jf.data.range(5).shuffle(0))
         [0, 1, 2, 3, 4]
@@ -344,6 +423,13 @@ class Dataset:
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` epochs, or endlessly many. Batches run across the seams; windows do not.
+
+        Args:
+            count: The number of passes, or None for no end. Each pass renews every earlier
+                `shuffle` and `random_map`.
+
+        Raises:
+            ValueError: If each pass would pick other rows, as after `shuffle(key).take(n)`.
 
         >>> jf.data.range(3).repeat().batch(4)[1].tolist()
         [1, 2, 0, 1]
@@ -371,6 +457,12 @@ class Dataset:
     def epoch(self, n: int | jax.Array) -> "Dataset":
         """Pass `n` of `repeat()`, alone. `n` may be traced, and a new one never recompiles.
 
+        Args:
+            n: The number of the pass, from 0.
+
+        Raises:
+            ValueError: If the dataset repeats already, or each pass would pick other rows.
+
         >>> ds = jf.data.range(100).shuffle(0)
         >>> int(ds.epoch(2)[7]) == int(ds.repeat()[207])
         True
@@ -382,6 +474,12 @@ class Dataset:
     def map(self, f: Callable[[Element], Element]) -> "Dataset":
         """Applies a pure JAX function to each element, which it receives as one argument.
 
+        Args:
+            f: The function. It is traced now, so it sees its variables as they are now.
+
+        Raises:
+            TypeError: If it returns something other than a pytree of arrays and numbers.
+
         >>> float(jf.data.range(4).map(lambda x: x / 2)[3])
         1.5
         """
@@ -390,7 +488,12 @@ class Dataset:
     def random_map(self, f: Callable[[Element, jax.Array], Element], key: Key) -> "Dataset":
         """Applies `f(element, key)`, with a key of its own for each element, epoch and shard.
 
-        Each `random_map` in a chain needs another `key`.
+        Args:
+            f: A pure JAX function of an element and a key.
+            key: A JAX key or a seed, from which those keys are derived.
+
+        Raises:
+            ValueError: If an earlier `random_map` in the chain has the same `key`.
 
         >>> noisy = jf.data.range(4).random_map(lambda x, key: x + jax.random.uniform(key), 0)
         >>> bool(noisy[3] == noisy.batch(2)[1][1]), bool(noisy[3] == noisy.epoch(1)[3])
@@ -419,6 +522,10 @@ class Dataset:
             threads: How many run `f` at once. By default, as many as prove quickest.
             executor: Where to run `f`, such as a `ProcessPoolExecutor`.
 
+        Raises:
+            ReadError: If `f` fails on the first element. A later failure is raised when that
+                element is read.
+
         >>> [int(x) for x in jf.data.range(3).host_map(lambda n: len(str(10**n)))]
         [1, 2, 3]
         """
@@ -429,6 +536,9 @@ class Dataset:
     def enumerate(self) -> "Dataset":
         """`(position, element)` pairs.
 
+        Raises:
+            ValueError: If there are more than 2**31 elements and x64 is off.
+
         >>> [int(x) for x in jf.data.range(9).skip(5).enumerate()[1]]
         [1, 6]
         """
@@ -436,6 +546,10 @@ class Dataset:
 
     def cache(self) -> "Dataset":
         """Computes all elements now and keeps them on the device, so earlier maps run once.
+
+        Raises:
+            ValueError: If the dataset is endless, or follows a `shuffle` or `random_map` whose
+                randomness would be fixed for good.
 
         >>> jf.data.range(4).map(jnp.square).cache().batch(4)[0].tolist()
         [0, 1, 4, 9]
@@ -447,15 +561,26 @@ class Dataset:
     def take(self, n: int) -> "Dataset":
         """The first `n` elements, or all if there are fewer.
 
+        Args:
+            n: How many to keep.
+
+        Raises:
+            ValueError: If it is negative.
+
         >>> len(jf.data.range(3).repeat().take(10))
         10
         """
         return self._then(take.build(self._pipeline, n))
 
     def skip(self, n: int) -> "Dataset":
-        """All but the first `n` elements. No skipped element is read.
+        """All but the first `n` elements. Of indexed data, no skipped element is read.
 
-        It is refused on one pass of overlapping windows, where it would look like a held-out part.
+        Args:
+            n: How many to pass over.
+
+        Raises:
+            ValueError: If it is negative, or the dataset is one pass of overlapping windows, whose
+                rest would look like a held-out part.
 
         >>> int(jf.data.range(10).repeat().skip(2**40)[0])
         6
@@ -464,6 +589,13 @@ class Dataset:
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Every `num_shards`-th element, from `index`. Shards may differ in length by one.
+
+        Args:
+            num_shards: The number of shards.
+            index: Which of them this is, from 0.
+
+        Raises:
+            ValueError: If there is no such shard, or it would skew the shares of a `mix`.
 
         >>> [int(x) for x in jf.data.range(8).shard(3, 1)]
         [1, 4, 7]
@@ -476,6 +608,10 @@ class Dataset:
         Args:
             indices: Integers, which may be negative, repeated or traced; or a boolean for each
                 element. Windows never cross a gap between ascending indices.
+
+        Raises:
+            IndexError: If an index is out of range.
+            ValueError: If the dataset is a stream.
 
         >>> ds = jf.data.from_arrays(np.array([10, 11, 12, 13]))
         >>> ds.select([3, 0]).to_arrays().tolist()
@@ -568,6 +704,9 @@ class Dataset:
         Look-back rows, padding and NaN are left out. So the statistics of a training part hold
         nothing of a later one.
 
+        Raises:
+            ValueError: If the dataset is endless, batched or a stream.
+
         >>> stats = jf.data.from_segments([np.array([1.0, 3.0]), np.array([5.0])]).series_stats()
         >>> stats.mean.tolist(), stats.std.tolist()
         ([2.0, 5.0], [1.0, 0.0])
@@ -596,6 +735,12 @@ class Dataset:
     def filter(self, predicate: Callable[[Element], Any]) -> "Dataset":
         """A stream of the elements for which a pure JAX function is true.
 
+        Args:
+            predicate: Takes an element, and returns whether to keep it.
+
+        Raises:
+            TypeError: If it returns anything but one boolean.
+
         >>> [int(x) for x in jf.data.range(7).filter(lambda x: x % 3 == 0)]
         [0, 3, 6]
         """
@@ -603,6 +748,12 @@ class Dataset:
 
     def take_while(self, predicate: Callable[[Element], Any]) -> "Dataset":
         """A stream that ends before the first element for which the predicate is false.
+
+        Args:
+            predicate: A pure JAX function that takes an element, and returns whether to go on.
+
+        Raises:
+            TypeError: If it returns anything but one boolean.
 
         >>> [int(x) for x in jf.data.range(4).repeat().take_while(lambda x: x < 2)]
         [0, 1]
@@ -612,6 +763,13 @@ class Dataset:
     def scan(self, f: Callable[[Any, Element], tuple[Any, Element]], init: Any) -> "Dataset":
         """A stream of `y` from `carry, y = f(carry, element)`. Each epoch starts from `init`.
 
+        Args:
+            f: A pure JAX function.
+            init: The first carry, which may be any pytree of arrays.
+
+        Raises:
+            TypeError: If `f` changes the structure, shapes or dtypes of the carry.
+
         >>> [int(x) for x in jf.data.range(5).scan(lambda total, x: (total + x, total + x), 0)]
         [0, 1, 3, 6, 10]
         """
@@ -620,6 +778,9 @@ class Dataset:
     def unbatch(self) -> "Dataset":
         """A stream of each element's rows along axis 0, without the padding of a `Masked`.
 
+        Raises:
+            ValueError: If the arrays of an element do not share a leading axis.
+
         >>> [int(x) for x in jf.data.range(3).batch(2, drop_remainder=False).unbatch()]
         [0, 1, 2]
         """
@@ -627,6 +788,12 @@ class Dataset:
 
     def flat_map(self, f: Callable[[Element], Element]) -> "Dataset":
         """`map(f).unbatch()`. Return a `Masked` to give a number of rows that varies.
+
+        Args:
+            f: A pure JAX function that gives the rows for one element, along axis 0.
+
+        Raises:
+            ValueError: If the arrays that it returns do not share a leading axis.
 
         >>> def that_many(n):
         ...     return jf.data.Masked(jnp.full(3, n), jnp.arange(3) < n)
@@ -656,6 +823,10 @@ class Dataset:
                 Otherwise it continues in the next.
             too_long: What becomes of a document that is longer than a row.
 
+        Raises:
+            ValueError: If the elements are not documents, or one is too long and `too_long` is
+                "raise". Where lengths are not known, that shows when the document is read.
+
         >>> rows = jf.data.from_source([[0, 1, 2], [3, 4], [5]]).pack(4)
         >>> [(row["tokens"].tolist(), row["segment_ids"].tolist()) for row in rows]
         [([0, 1, 2, 3], [1, 1, 1, 2]), ([4, 5, 0, 0], [1, 2, 0, 0])]
@@ -668,6 +839,10 @@ class Dataset:
         Args:
             length: The entries in each.
             too_long: What becomes of a longer document. With known lengths, "raise" does so now.
+
+        Raises:
+            ValueError: If the elements are not documents, or one is too long and `too_long` is
+                "raise". Where lengths are not known, that shows when the document is read.
 
         >>> value, mask = jf.data.from_source([[1, 2, 3], [4]]).pad(3)[1]
         >>> value.tolist(), mask.tolist()

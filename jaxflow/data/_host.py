@@ -23,10 +23,17 @@ from jaxflow.errors import ReadError
 
 
 def from_npy(paths: Any) -> Dataset:
-    """The rows of `.npy` files (a path, a list or a glob), memory-mapped and joined as one series.
+    """The rows of `.npy` files, memory-mapped and joined as one series.
 
-    For raw files, such as tokens, pass an `np.memmap` or a list of them. The elements and handles
-    are those of `from_arrays` on the same rows.
+    The elements and handles are those of `from_arrays` on the same rows.
+
+    Args:
+        paths: A path, a list or a glob. For raw files, such as tokens, pass an `np.memmap` or a
+            list of them.
+
+    Raises:
+        FileNotFoundError: If a path matches no local file.
+        ValueError: If a file is cut short or holds no numbers, or the files' rows differ in type.
 
     >>> import tempfile
     >>> with tempfile.NamedTemporaryFile() as file:
@@ -71,6 +78,11 @@ def from_source(source: Any, *, threads: int = 1) -> Dataset:
         threads: How many may read it at once. Use more for a source that waits on storage, if it
             is safe to share.
 
+    Raises:
+        TypeError: If it is not indexed by row number.
+        ValueError: If it is empty.
+        ReadError: If its first element cannot be read.
+
     >>> ds = jf.data.from_source(["a", "bb", "ccc"]).skip(1).host_map(len)
     >>> [int(x) for x in ds]
     [2, 3]
@@ -103,6 +115,14 @@ def from_iterable(make_iterator: Callable[[], Iterable[Any]] | Iterable[Any]) ->
 
     It resumes by starting again and passing over what was consumed, so each start must yield the
     same elements.
+
+    Args:
+        make_iterator: A function that returns a new iterator, or an iterable that starts anew each
+            time.
+
+    Raises:
+        TypeError: If it is an iterator, which cannot be started again.
+        ValueError: If it yields nothing.
 
     >>> ds = jf.data.from_iterable(lambda: (n * n for n in range(5)))
     >>> [batch.tolist() for batch in ds.batch(2, drop_remainder=True)]

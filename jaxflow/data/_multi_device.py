@@ -32,6 +32,13 @@ class MultiDeviceIterator:
     The sources are copied once to each local device, which then computes its own indices and
     reads its own elements. It is a pytree: pass it into pmap or shard_map as a replicated argument.
 
+    Args:
+        ds: The dataset. After `batch`, an element is one device's batch.
+        devices: The device of each shard, over all processes. By default, all of them.
+
+    Raises:
+        ValueError: If a device is named twice, or none belongs to this process.
+
     >>> it = jf.data.MultiDeviceIterator(jf.data.range(3), jax.devices()[:2])
     >>> [(value.tolist(), mask.tolist()) for value, mask in it]
     [([0, 1], [True, True]), ([2, 0], [True, False])]
@@ -77,11 +84,27 @@ class MultiDeviceIterator:
         return iterator
 
     def init(self) -> ShardState:
-        """The state before the first element, with incarnation id 1."""
+        """The state before the first element, with incarnation id 1.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+        >>> it.init().incarnation_id
+        1
+        """
         return self._first(1)
 
     def reinit(self, state: ShardState) -> ShardState:
-        """The start again, with an incarnation id one higher than `state`'s."""
+        """The start again, with an incarnation id one higher than `state`'s.
+
+        Args:
+            state: The state to replace.
+
+        Raises:
+            TypeError: If `state` is not a state of this iterator.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+        >>> it.reinit(it.init()).incarnation_id
+        2
+        """
         require_type("reinit", state)
         return self._first(state.incarnation_id + 1)
 
@@ -91,6 +114,18 @@ class MultiDeviceIterator:
         The result is `Masked`, with a leading axis of local devices; a shard that has ended gets
         zeros and a false mask. Inside your own pmap or shard_map, it takes that device's slice of
         the state and gives its slice of the result. Once `done`, it behaves like `Dataset.next`.
+
+        Args:
+            state: The position of every local shard.
+
+        Raises:
+            OutOfRangeError: If an eager call comes after every shard has ended.
+            TypeError: If `state` is not a state of this iterator.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+        >>> batch, state = it.next(it.init())
+        >>> batch.value.tolist(), it.next(state)[0].value.tolist()
+        ([0, 1], [2, 3])
         """
         if is_tracing():
             self._sharder.require_state("next", state)
@@ -100,14 +135,36 @@ class MultiDeviceIterator:
         return dealt
 
     def done(self, state: ShardState) -> jax.Array:
-        """A boolean scalar: whether every shard has ended. All devices and processes agree."""
+        """A boolean scalar: whether every shard has ended. All devices and processes agree.
+
+        Args:
+            state: The position of every local shard.
+
+        Raises:
+            TypeError: If `state` is not a state of this iterator.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+        >>> bool(it.done(it.init()))
+        False
+        """
         if is_tracing():
             self._sharder.require_state("done", state)
             return self._sharder.finished(state).all()
         return answer(self._sharder.has_ended(state))
 
     def iterate(self, state: ShardState | None = None) -> Iterator:
-        """A Python iterator over the results of `next`; its `.state` is the position consumed."""
+        """A Python iterator over the results of `next`; its `.state` is the position consumed.
+
+        Args:
+            state: Where to start. By default, at the first element.
+
+        Raises:
+            TypeError: If `state` is not a state of this iterator.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+        >>> [batch.value.tolist() for batch in it.iterate(it.next(it.init())[1])]
+        [[2, 3]]
+        """
         refuse_in_trace()
         sharder, state = self._sharder, self.init() if state is None else state
         position = sharder.positions("iterate", state).lowest // len(self.devices)
@@ -126,8 +183,16 @@ class MultiDeviceIterator:
     ) -> tuple[Element, ShardState]:
         """One shard's next element, on its device. Shards may run any distance out of step.
 
-        Raises `OutOfRangeError` at that shard's end, and `StaleIncarnationError` unless
-        `incarnation_id` is the state's. `element_spec` is checked as by `resume`.
+        Args:
+            state: The position of every local shard.
+            shard_num: The shard to read, which must be one of this process.
+            incarnation_id: The state's `incarnation_id`.
+            element_spec: If given, it is checked as by `resume`.
+
+        Raises:
+            OutOfRangeError: At that shard's end.
+            StaleIncarnationError: If `incarnation_id` is not the state's.
+            ValueError: If there is no such shard here, or `element_spec` does not fit.
 
         >>> it = jf.data.MultiDeviceIterator(jf.data.range(9), jax.devices()[:2])
         >>> first, state = it.get_next_from_shard(it.init(), 1, incarnation_id=1)
@@ -161,7 +226,18 @@ class MultiDeviceIterator:
         return element, sharder.state_at(Positions(indices, lowest, before.incarnation), streams)
 
     def to_string_handle(self, state: ShardState) -> str:
-        """The positions of this process's shards, and the incarnation id, as a string."""
+        """The positions of this process's shards, and the incarnation id, as a string.
+
+        Args:
+            state: The position of every local shard.
+
+        Raises:
+            TypeError: If `state` is not a state of this iterator.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+        >>> it.to_string_handle(it.init()).isascii()
+        True
+        """
         reader, local = self._sharder.reader, self._sharder.local
         positions = self._sharder.positions("to_string_handle", state)
         rounds = [index // len(self.devices) for index in positions.indices]
@@ -173,8 +249,18 @@ class MultiDeviceIterator:
     def from_string_handle(self, handle: str, changed: Changed = ()) -> ShardState:
         """The state in a handle, which must be of this pipeline, shard count and process.
 
-        `changed` is as for a dataset, but the shards must be able to stay where they are. So it
-        takes no other batch size, nor another map whose results a stream holds.
+        Args:
+            handle: What `to_string_handle` returned.
+            changed: As for a dataset, but the shards must be able to stay where they are. So it
+                allows no other batch size, nor another map whose results a stream holds.
+
+        Raises:
+            HandleError: If it is damaged, or anything else differs.
+
+        >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+        >>> handle = it.to_string_handle(it.next(it.init())[1])
+        >>> it.next(it.from_string_handle(handle))[0].value.tolist()
+        [2, 3]
         """
         reader, local, count = self._sharder.reader, self._sharder.local, len(self.devices)
         pipeline, held = reader.pipeline, reader.stored_bytes() * len(local)

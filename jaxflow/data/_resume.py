@@ -14,9 +14,16 @@ from jaxflow.errors import HandleError
 def resume(handle: str, datasets: Iterable[Dataset], element_spec: Element = None) -> Iterator:
     """Iterates whichever of the datasets the handle belongs to, from the handle's position.
 
-    The iterator's `.dataset` is the one chosen. `element_spec` is checked as TensorFlow does it:
-    as many arrays, with equal dtypes and compatible shapes (`None` matches any size), however
-    they are nested.
+    The iterator's `.dataset` is the one chosen.
+
+    Args:
+        handle: What `to_string_handle` returned.
+        datasets: The datasets to choose from.
+        element_spec: If given, it is checked as TensorFlow does it: as many arrays, with equal
+            dtypes and compatible shapes (`None` matches any size), however they are nested.
+
+    Raises:
+        HandleError: If the handle fits none of them or several, or `element_spec` does not fit.
 
     >>> train, val = jf.data.range(6).split([4, 2])
     >>> handle = val.to_string_handle(val.init())

@@ -42,11 +42,19 @@ def from_csv(
 ) -> Dataset:
     """The rows of CSV files (a path, a list or a glob), as dicts of numeric and boolean columns.
 
-    Empty cells and NA are NaN. The options up to `calendar` are those of `from_table`. The rest
+    Empty cells and NA are NaN. `from_table` says more of the options up to `calendar`. The rest
     settle what a file leaves open, and the error for such a file names the one to use.
 
     Args:
-        path: The file or files.
+        path: A path, a list or a glob.
+        columns: The columns to read. By default, all that hold numbers, except `time` and `group`.
+        time: The column of dates or numbers to order the rows by.
+        group: The column or columns whose values name a series, or "filename".
+        max_gap: Cuts a series where time jumps by more than this, such as "1 day".
+        categorical: The columns to give as int32 codes, or a vocabulary for them.
+        date_format: How `time` is spelled, as for `strptime`.
+        freq: The step of a grid to put each series on, with NaN rows where times are missing.
+        calendar: Features of the time to add as columns, such as "weekday".
         missing: More spellings of a missing value, such as "?".
         decimal: The decimal mark.
         thousands: The mark between groups of digits.
@@ -56,6 +64,10 @@ def from_csv(
         header: The row of names, counting from 1 the rows that are not blank, or 0 for none.
         delimiter: What parts the cells. By default DuckDB works it out.
         encoding: "utf-8", "utf-16" or "latin-1".
+
+    Raises:
+        FileNotFoundError: If a path matches no local file.
+        ValueError: If a file is damaged or ambiguous, or lacks a column that is named.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -109,7 +121,28 @@ def from_parquet(
     """The rows of Parquet files (a path, a folder, a list or a glob).
 
     A folder named `key=value` gives the files in it a column `key`. An unnamed pandas index is left
-    out. The options are those of `from_table`.
+    out. `from_table` says more of each option.
+
+    Args:
+        path: A path, a folder, a list or a glob.
+        columns: The columns to read. By default, all that hold numbers, except `time` and `group`.
+        time: The column of dates or numbers to order the rows by.
+        group: The column or columns whose values name a series, or "filename".
+        max_gap: Cuts a series where time jumps by more than this, such as "1 day".
+        categorical: The columns to give as int32 codes, or a vocabulary for them.
+        date_format: How `time` is spelled, as for `strptime`.
+        freq: The step of a grid to put each series on, with NaN rows where times are missing.
+        calendar: Features of the time to add as columns, such as "weekday".
+
+    Raises:
+        FileNotFoundError: If a path matches no local file.
+        ValueError: If a file is damaged, or lacks a column that is named.
+
+    >>> import pandas as pd, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pd.DataFrame({"day": [2, 1], "sold": [5, 3]}).to_parquet(f"{folder}/sales.parquet")
+    ...     jf.data.from_parquet(folder, time="day").to_arrays()["sold"].tolist()
+    [3, 5]
     """
     paths, root = files("from_parquet", path, folders=True), common_folder(path)
     options = _options(
@@ -150,6 +183,10 @@ def from_table(
             times are missing. A row off the grid is refused.
         calendar: Features of the local time to add as int32 columns: "year", "month", "day",
             "weekday" (Monday is 0), "dayofyear", "hour" and "minute".
+
+    Raises:
+        ValueError: If a column that is named is absent, a category is not in its vocabulary, or a
+            value would be changed by reading it.
 
     >>> import pandas as pd
     >>> frame = pd.DataFrame({"shop": ["b", "a", "b"], "sold": [1.0, 2.0, 3.0]})

@@ -20,8 +20,17 @@ def cumprod(
 ) -> jax.Array:
     """Running products along an axis, in the dtype of `x`; integers wrap.
 
-    `exclusive` leaves each entry out of its own product, and `reverse` starts from the end. It
-    runs in parallel, yet overflows and underflows only where a sequential product does.
+    It runs in parallel, yet overflows and underflows only where a sequential product does.
+
+    Args:
+        x: The factors.
+        axis: The axis to multiply along.
+        exclusive: Whether to start from 1, and leave each entry out of its own product.
+        reverse: Whether to start from the end.
+
+    Raises:
+        TypeError: If `x` is boolean.
+        ValueError: If it has no such axis.
 
     >>> x = jnp.array([2.0, 3.0, 0.0])
     >>> jf.control.cumprod(x).tolist(), jf.control.cumprod(x, exclusive=True).tolist()

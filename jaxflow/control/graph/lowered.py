@@ -34,6 +34,12 @@ class Lowered(Generic[Output]):
 
     `Graph.lower` and `import_graph_def` make one. It is already jitted, and works under `jit`,
     `vmap` and derivatives in both modes.
+
+    >>> g = jf.control.Graph()
+    >>> x = g.placeholder("x")
+    >>> square = g.lower([x], [g.apply(jnp.square, x)])
+    >>> float(jax.grad(lambda x: square(x)[0])(3.0))
+    6.0
     """
 
     def __init__(

@@ -33,7 +33,11 @@ class Kind(enum.Enum):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Operation:
-    """A node of a `Graph`, which its methods make. Each `Value` has one as its `operation`."""
+    """A node of a `Graph`, which its methods make. Each `Value` has one as its `operation`.
+
+    >>> jf.control.Graph().constant(1, name="one").operation
+    Const 'one'
+    """
 
     name: str
     """Unique within the graph."""
@@ -78,7 +82,11 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Value:
-    """One output of a node. When the graph runs it holds an array, or any pytree of them."""
+    """One output of a node. When the graph runs it holds an array, or any pytree of them.
+
+    >>> jf.control.Graph().constant(1, name="one")
+    <Value 'one:0' from Const>
+    """
 
     operation: Operation
     """The node that makes it."""

@@ -23,10 +23,12 @@ from jaxflow.errors import CheckpointError
 
 
 class Checkpoint(NamedTuple):
-    """What `load` returns."""
+    """What `load` returns; its docstring has an example."""
 
     carry: Any
+    """The carry as it was saved."""
     step: int
+    """How many steps had been done."""
     handle: str
     """The dataset's position, for its `from_string_handle`."""
 

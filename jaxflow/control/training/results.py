@@ -16,9 +16,16 @@ Carry = TypeVar("Carry")
 
 
 class Validation(NamedTuple):
-    """Every score that `validate` has given, across restarts, as read-only NumPy arrays."""
+    """Every score that `validate` has given, across restarts, as read-only NumPy arrays.
+
+    >>> step, ds = lambda total, x: (total + x, None), jf.data.range(6)
+    >>> result = jf.control.run(step, 0, ds, every=2, validate=lambda x: abs(x - 5), progress=False)
+    >>> result.validation.steps.tolist(), result.validation.scores.tolist()
+    ([2, 4, 6], [4.0, 1.0, 10.0])
+    """
 
     steps: Array
+    """The step at which each was given."""
     scores: Array
 
     @classmethod
@@ -36,7 +43,13 @@ class Validation(NamedTuple):
 
 
 class Best(Generic[Carry]):
-    """The carry with the lowest score."""
+    """The `carry` with the lowest `score`, and its `step`. It is a `Result`'s `best`.
+
+    >>> step, ds = lambda total, x: (total + x, None), jf.data.range(6)
+    >>> result = jf.control.run(step, 0, ds, every=2, validate=lambda x: abs(x - 5), progress=False)
+    >>> int(result.best.carry), result.best.step, result.best.score
+    (6, 4, 1.0)
+    """
 
     def __init__(self, validation: Validation, find_carry: Callable[[], Carry]) -> None:
         self.step = int(validation.steps[-1 - validation.since_best])
@@ -54,7 +67,12 @@ class Best(Generic[Carry]):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Result(Generic[Carry]):
-    """Where a job stands. Steps count from the start of the dataset, across restarts."""
+    """Where a job stands. Steps count from the start of the dataset, across restarts.
+
+    >>> result = jf.control.run(lambda c, x: (c + x, c), 0, jf.data.range(4), progress=False)
+    >>> int(result.carry), result.step, result.metrics.tolist()
+    (6, 4, [0, 0, 1, 3])
+    """
 
     carry: Carry
     """After the last step done."""

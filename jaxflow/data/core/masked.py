@@ -22,13 +22,18 @@ class Masked(NamedTuple):
     """
 
     value: Any
+    """A pytree of arrays, with zeros where the mask is false."""
     mask: Any
+    """Booleans, shaped like the leading axes of those arrays."""
 
     def filled(self) -> Any:
         """The values, with each padded entry replaced by a real one.
 
         A model then meets only data, so that padding makes neither its loss nor its gradient NaN.
         The mask still says what counts. Where no entry is real, the values are ones.
+
+        Raises:
+            ValueError: If the mask does not cover the leading axes of the values.
 
         >>> jf.data.range(5).batch(3, drop_remainder=False)[1].filled().tolist()
         [3, 4, 3]
@@ -58,10 +63,18 @@ class Masked(NamedTuple):
 def masked_mean(value: Element, mask: Any = None, *, axis_name: Hashable = None) -> Element:
     """The mean of each array's real entries, or 0 if none is real.
 
-    Takes a `Masked`, or values and a mask over their leading axes. Padding is selected away, so
-    a NaN computed from it does not reach the result; to keep it out of a gradient too, compute
-    from `Masked.filled`. With `axis_name`, the mean spans that mapped axis too; under pmap,
-    `lax.pmean` its gradient as usual.
+    Padding is selected away, so a NaN computed from it does not reach the result. To keep it out of
+    a gradient too, compute from `Masked.filled`.
+
+    Args:
+        value: A `Masked`, or a pytree of arrays.
+        mask: For arrays, booleans over their leading axes that are true for the real entries.
+        axis_name: A mapped axis that the mean spans too. Under pmap, `lax.pmean` its gradient as
+            usual.
+
+    Raises:
+        TypeError: If the mask is missing, given twice or not boolean.
+        ValueError: If it does not cover the leading axes of the values.
 
     >>> last = jf.data.range(5).batch(3, drop_remainder=False)[1]
     >>> float(jf.data.masked_mean(last))

@@ -25,7 +25,12 @@ class _Fields(NamedTuple):
 
 
 class ShardState(_Fields):
-    """A position for each local shard, along a leading axis. Get one from `init`."""
+    """A position for each local shard, along a leading axis. Get one from `init`.
+
+    >>> it = jf.data.MultiDeviceIterator(jf.data.range(4), jax.devices()[:2])
+    >>> it.next(it.init())[1]
+    <ShardState: next elements [2, 3], incarnation 1>
+    """
 
     @functools.cached_property
     def positions(self) -> "Positions":
