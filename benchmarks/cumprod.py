@@ -35,9 +35,9 @@ def measure(shape: tuple[int, ...], axis: int) -> float:
     host = rng.uniform(0.999, 1.001, shape).astype(np.float32)
     x, tensor = jnp.array(host), tf.constant(host)
     decaying = jnp.array(rng.uniform(0, 1, shape).astype(np.float32))
-    # Regrouped, the two small factors underflow; in order they do not.
+    # In order the two large factors overflow for good; regrouped they do not.
     extreme = np.moveaxis(host.copy(), axis, 0)
-    extreme[7:11] = np.expand_dims([1e30, 1e-30, 1e-30, 1e30], tuple(range(1, len(shape))))
+    extreme[7:11] = np.expand_dims([1e30, 1e30, 1e-30, 1e-30], tuple(range(1, len(shape))))
     ours, compiling = compiled(partial(jf.control.cumprod, axis=axis), x)
     theirs, their_compiling = compiled(partial(jnp.cumprod, axis=axis), x)
     gradient, compiling_gradient = compiled(value_and_gradient(jf.control.cumprod, axis), x)

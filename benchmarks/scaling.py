@@ -55,7 +55,6 @@ def measure(rows: int) -> dict[str, float]:
     build, ds = timed(lambda: workload.dataset(series))
     iterator = iter(ds)
     first, _ = timed(lambda: next(iterator))
-    second, _ = timed(lambda: next(iterator))
     fold, _ = timed(lambda: jf.control.fold(fetch_step, blank, ds, steps=1))
     for batch in itertools.islice(iterator, 5000):
         batch.block_until_ready()
@@ -66,7 +65,6 @@ def measure(rows: int) -> dict[str, float]:
         "build, with the copy to the device, s": build,
         "a bare `device_put` of the series, s": timed(lambda: jax.device_put(series))[0],
         "first batch, with its compilation, s": first,
-        "second batch, compiling the block fetch, s": second,
         "compiling `fold`, s": fold,
         "source, MB": source,
         "all windows, if expanded, MB": workload.count * 512 * source / rows,
