@@ -59,7 +59,7 @@ class Donation:
         self._held = set()
 
     @contextlib.contextmanager
-    def lent(self, parts: Parts) -> Iterator[None]:
+    def showing_carry(self, parts: Parts) -> Iterator[None]:
         """For users' code, which may keep an array or a view of it. Its references tell."""
         if not self.is_on or self.is_given:
             yield

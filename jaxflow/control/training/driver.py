@@ -146,13 +146,13 @@ class Driver:
         return bool(value)
 
     def _users(self, name: str, call: Callable[[], T]) -> T:
-        def lent() -> T:
-            with self._bar.set_aside(), self._job.lent(), self._termination.breaking_off():
+        def guarded() -> T:
+            with self._bar.set_aside(), self._job.showing_carry(), self._termination.breaking_off():
                 return call()
 
         self.is_agreed = True
         result = self._processes.require_all(
-            lent, lambda process: RuntimeError(f"run: {name} raised in process {process}.")
+            guarded, lambda process: RuntimeError(f"run: {name} raised in process {process}.")
         )
         self.is_agreed = False
         return result

@@ -147,9 +147,9 @@ class Job:
         """Whether a chunk failed after it had begun to overwrite the carry."""
         return any(array.is_deleted() for array in self.done.parts.arrays)
 
-    def lent(self) -> contextlib.AbstractContextManager[None]:
+    def showing_carry(self) -> contextlib.AbstractContextManager[None]:
         """For users' code that sees the carry."""
-        return self._donation.lent(self.done.parts)
+        return self._donation.showing_carry(self.done.parts)
 
     def add_score(self, score: float) -> None:
         steps, scores = self.done.validation

@@ -72,7 +72,8 @@ class StreamRepeat(Stateful):
 
     def reads(self, state: Any) -> jax.Array:
         """Counted by whole passes, since each starts the input's count again."""
-        return state[0][1] * jnp.uint32(min(max(self.source_info.longest, _PASS_READS), 2**31))
+        (_, passes), *_ = state  # Its low word is enough.
+        return passes * jnp.uint32(min(max(self.source_info.longest, _PASS_READS), 2**31))
 
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         inputs = max(min(capacity, self.upstream.size), 1)

@@ -58,10 +58,6 @@ class StreamHostReader(HostReader, StreamReader):
         self._staged.prepare(capacity := min(capacity, self.fixed_length() or capacity))
         return capacity
 
-    @functools.cached_property
-    def _capacity(self) -> int:
-        return self.block_capacity
-
     def pull(
         self, state: Any, requested: int, capacity: int, pool: Pool | None = None, usage: Any = None
     ) -> tuple[Block, int, Any]:

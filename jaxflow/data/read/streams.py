@@ -173,7 +173,7 @@ class StreamReader(Reader):
         return steps[: int(sound)]
 
     def ready(self, state: StreamState) -> Generator[Ready, None, None]:
-        unrolled, capacity = self.unrolled_capacity(), self._capacity
+        unrolled, capacity = self.unrolled_capacity(), self.block_capacity
         if capacity == unrolled:
             yield from super().ready(state)
             return
@@ -205,13 +205,13 @@ class StreamReader(Reader):
 
     def moved(self, state: StreamState, position: int, count: int) -> StreamState:
         """Reads the elements again, since a state is known only where a block ends."""
-        while count and (taken := min(count, self._capacity)):
-            _, got, state = self.pull(state, taken, self._capacity)
+        while count and (taken := min(count, self.block_capacity)):
+            _, got, state = self.pull(state, taken, self.block_capacity)
             count = count - taken if got == taken else 0
         return placed_for(self.pipeline, state)
 
     @functools.cached_property
-    def _capacity(self) -> int:
+    def block_capacity(self) -> int:
         """Each call copies the state, so one with a large buffer is pulled in long blocks."""
         unrolled = self.unrolled_capacity()
         longer = self.capacity(min(2 * self._state_spec.nbytes, BLOCK_BYTES), _MAX_FOLD_BLOCK)

@@ -58,7 +58,8 @@ class Compaction(Stateful):
         return self.meta.spec.nbytes
 
     def reads(self, state: Any) -> jax.Array:
-        return state[0][1] + super().reads(state)
+        (_, position), *_ = state  # Its low word is enough.
+        return position + super().reads(state)
 
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         width, limit = self.width, self.search_limit
