@@ -34,7 +34,7 @@ def load(name, folder=GRAPHS, source=None, **options):
 
 def assert_recorded(function, inputs, outputs):
     for actual, expected in zip(function(*inputs), outputs, strict=True):
-        rtol = 1e-12 if expected.dtype == np.float64 else 4e-6
+        rtol = 1e-12 if expected.dtype == np.float64 else 2e-6
         np.testing.assert_allclose(actual, expected, rtol, rtol / 4, strict=True)
 
 

@@ -98,6 +98,9 @@ def test_iteration_reads_ahead_within_its_budget(batch, ahead):
     assert live_bytes() - before < one  # the first batch waits for no other
     held = [live_bytes() - before for _ in itertools.islice(iterator, 6)]
     assert (ahead - 1) * one <= max(held) <= 32 * 2**20 + one
+    assert sum(1 for _ in itertools.islice(iterator, 300)) == 300  # past those that NumPy plans
+    held = [live_bytes() - before for _ in itertools.islice(iterator, 6)]
+    assert ahead * one <= max(held) <= 32 * 2**20 + one
 
 
 def test_fold_does_not_keep_a_step_or_its_arrays_alive():
