@@ -2,8 +2,7 @@
 
 import itertools
 import statistics
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -13,19 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 import jaxflow as jf
-from benchmarks.timing import compare, compare_in_turns, drain, heading, report
+from benchmarks.timing import compare, compare_in_turns, drain, heading, report, seconds
 from benchmarks.wide.cases import shuffled
 from benchmarks.wide.measuring import by_fold, python_loop
 from jaxflow.data import from_arrays
 
 random = np.random.default_rng(0)
 jitted_next = jax.jit(lambda ds, state: ds.next(state))
-
-
-def seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - start
 
 
 def ten(batches: Iterable[Any]) -> list[Any]:
@@ -48,7 +41,7 @@ def new_pipelines() -> None:
         windows = from_arrays(rows).sliding_window(32 + n).map(lambda x: x / 2)
         return ten(windows.shuffle(n).repeat().batch(64 + n))
 
-    rounds = [[seconds(partial(call, n)) for call in (theirs, ours)] for n in range(10)]
+    rounds = [[seconds(call, n) for call in (theirs, ours)] for n in range(10)]
     report("a new pipeline to its tenth batch", "tf.data", "windows", rounds[1:])
 
 
@@ -97,7 +90,9 @@ def many_inputs() -> None:
     def first_call(count: int) -> Any:
         jax.clear_caches()
         inputs = [from_arrays(x).shuffle(n).repeat() for n, x in enumerate(parts[:count])]
-        return seconds(lambda: by_fold(jf.data.mix(inputs, range(1, count + 1)).batch(256))(10))
+        return seconds(
+            lambda n: by_fold(jf.data.mix(inputs, range(1, count + 1)).batch(256))(n), 10
+        )
 
     times = [statistics.median(first_call(count) for _ in range(3)) for count in (2, 100)]
     report("first call of a `mix` of 100", "a mix of two", "`fold`", [times])

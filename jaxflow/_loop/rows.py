@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxflow._programs.rewriting import Rewriter
+from jaxflow._programs.rewriting import Rewriter, call_in_place_of
 
 _READS = jax.lax.dynamic_slice_p, jax.lax.gather_p
 _WRITES = jax.lax.dynamic_update_slice_p, jax.lax.scatter_p
@@ -30,11 +30,7 @@ def _joined(read: JaxprEqn, write: JaxprEqn) -> JaxprEqn:
         writing[update] = jnp.where(always | (row.ravel()[0] == 0), values, jnp.ones_like(values))
         return row, write.primitive.bind(*writing, **write.params)
 
-    types = [[x.aval for x in equation.invars] for equation in (read, write)]
-    (call,) = jax.make_jaxpr(jax.jit(read_then_write))(*types).eqns
-    return call.replace(
-        invars=[*read.invars, *write.invars], outvars=[*read.outvars, *write.outvars]
-    )
+    return call_in_place_of([read, write], read_then_write)
 
 
 def _is_pair(read: JaxprEqn, write: JaxprEqn) -> bool:

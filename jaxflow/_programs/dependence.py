@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
 
-from jaxflow._programs.rewriting import Rewriter
+from jaxflow._programs.rewriting import Rewriter, call_in_place_of
 
 
 def _alone(params: Any, operands: Any, wanted: int) -> Any:
@@ -45,14 +45,13 @@ def _separated(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is not jax.lax.while_p or jax.lax.while_p in dce_rules:
         return equation
 
-    def loops(*operands: Any) -> list[Any]:
+    def loops(operands: list[Any]) -> list[Any]:
         return [
             _alone(equation.params, operands, n) if x.ndim == 0 and x.dtype == jnp.int32 else x
             for n, x in enumerate(equation.primitive.bind(*operands, **equation.params))
         ]
 
-    (call,) = jax.make_jaxpr(jax.jit(loops))(*(x.aval for x in equation.invars)).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
+    return call_in_place_of([equation], loops)
 
 
 with_counters_apart = Rewriter(_separated)

@@ -2,9 +2,10 @@
 
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 
@@ -53,6 +54,16 @@ class Rewriter:
         if not isinstance(value, tuple) or (items := _each(self._parameter, value)) is value:
             return value
         return getattr(type(value), "_make", type(value))(items)
+
+
+def call_in_place_of(equations: Sequence[JaxprEqn], function: Callable[..., Any]) -> JaxprEqn:
+    """One equation with their operands and results. `function` gets each one's operands."""
+    types = [[x.aval for x in equation.invars] for equation in equations]
+    (call,) = jax.make_jaxpr(jax.jit(function))(*types).eqns
+    return call.replace(
+        invars=[x for equation in equations for x in equation.invars],
+        outvars=[x for equation in equations for x in equation.outvars],
+    )
 
 
 def _each(change: Callable[[Any], Any], items: Any) -> Any:

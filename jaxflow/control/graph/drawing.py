@@ -45,8 +45,9 @@ class Nodes:
 
     def _repr_svg_(self) -> str | None:
         """None, so that a notebook shows the text, if the graph cannot be drawn."""
-        program, frames = shutil.which("dot"), _frames(self.operations)
-        if program is None or frames is None or len(self._nodes) > MAX_NODES:
+        if len(self._nodes) > MAX_NODES or (program := shutil.which("dot")) is None:
+            return None
+        if (frames := _frames(self.operations)) is None:
             return None
         try:
             drawn = subprocess.run(

@@ -58,20 +58,19 @@ def phases_of(weights: Any, inputs: int) -> list[Phase]:
         )
     phases = []
     for start, own in sorted(entries.items()):
-        try:
-            phases.append(Phase(start, own, _tree(own, inputs)))
-        except ValueError as error:
-            place = f"mix: at {start:,} in the schedule," if len(entries) > 1 else "mix:"
-            raise ValueError(str(error).replace("mix:", place, 1)) from None
+        label = f"mix: at {start:,} in the schedule," if len(entries) > 1 else "mix:"
+        phases.append(Phase(start, own, _tree(label, own, inputs)))
     return [next(equal) for _, equal in itertools.groupby(phases, lambda phase: phase.tree)]
 
 
-def _tree(weights: list[float], count: int) -> Tree:
+def _tree(label: str, weights: list[float], count: int) -> Tree:
     if len(weights) != count:
-        raise ValueError(f"mix: got {len(weights)} weights for {count} inputs. Pass one for each.")
+        raise ValueError(
+            f"{label} got {len(weights)} weights for {count} inputs. Pass one for each."
+        )
     if not all(0 <= value < math.inf for value in weights) or not any(weights):
         raise ValueError(
-            f"mix: weights is {weights}. Pass finite numbers, none negative and not all 0."
+            f"{label} weights is {weights}. Pass finite numbers, none negative and not all 0."
         )
     # Through the decimal spelling, [0.7, 0.3] is exactly [7, 3].
     heap: list[Any] = [(Fraction(str(float(x))), n, n) for n, x in enumerate(weights) if x]
@@ -84,7 +83,7 @@ def _tree(weights: list[float], count: int) -> Tree:
         share = (added / (kept + added)).limit_denominator(_MAX_DENOMINATOR)
         if not 0 < share < 1:
             raise ValueError(
-                f"mix: the weights {weights} differ by a factor of more than 2**31. "
+                f"{label} the weights {weights} differ by a factor of more than 2**31. "
                 "Raise the smallest, or make it 0."
             )
         heapq.heappush(heap, (kept + added, number, Pair(share, first, second)))

@@ -177,12 +177,12 @@ def _split(name: str, pieces: Pieces, layout: NamedSharding, total: int) -> jax.
         words = _split(name, [(x, jax.random.key_data(keys)) for x, keys in pieces], layout, total)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(first))
     # Slicing an array that is split could gather it on every device.
-    on_host = [(x, np.asarray(array)) for x, array in pieces]
+    host_pieces = [(x, np.asarray(array)) for x, array in pieces]
     shape = total, *first.shape[1:]
     indices = layout.addressable_devices_indices_map(shape)
     parts = [
         jax.block_until_ready(
-            jax.device_put(copied_rows(name, on_host, range(total)[index[0]]), device)
+            jax.device_put(copied_rows(name, host_pieces, range(total)[index[0]]), device)
         )
         for device, index in indices.items()
         if index is not None

@@ -199,8 +199,6 @@ def _set_item(
 @op("TensorListPushBack", raw=True)
 def _push_back(items: Any, value: Any) -> AnyList:
     items = Growing.of(items)
-    if is_static(items.length) or items.is_pinned:
-        return _written(items, items.length, value, grows=True)
     return _written(items, items.length, value, grows=True, max_list_size=items.rows.size + 1)
 
 
