@@ -12,7 +12,6 @@ from jaxflow.data.core.arguments import whole_number
 from jaxflow.data.core.arrays import is_numeric
 from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.metadata import Lineage, Metadata
-from jaxflow.data.core.records import Records, Step
 from jaxflow.data.core.spec import Spec, require_same
 from jaxflow.data.handles.recipe import source_stage, stage
 from jaxflow.data.handles.verbs import Trait, declare
@@ -20,6 +19,7 @@ from jaxflow.data.host import arrow, conversion, elements, iterable, objects
 from jaxflow.data.host.files import MAX_FILES, File, Files
 from jaxflow.data.host.loading import HostSource
 from jaxflow.data.host.paths import files
+from jaxflow.data.host.steps import Records, Step
 from jaxflow.errors import ReadError
 
 

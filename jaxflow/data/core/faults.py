@@ -52,3 +52,9 @@ def error_for(verb: str, fault: int, position: int) -> Exception:
         return ends.overran(verb, position, noun="stream")
     reason = _REASONS[Fault(fault)]
     return StreamError(f"{verb}: the stream failed after {position:,} elements: {reason}")
+
+
+def unreadable(message: str, index: int) -> ReadError:
+    error = ReadError(message)
+    error.index = int(index)
+    return error

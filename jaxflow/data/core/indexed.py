@@ -5,13 +5,12 @@ pytree of small arrays, and touches neither rows nor users' functions. `assemble
 out: sources read their rows, and the operators above compute on them. Both work on any number
 of leading axes at once, so a batch, or a thousand batches, costs one call of each.
 
-`locate` runs in NumPy too, to plan what the host reads. `records` then takes the place of
-`assemble`, for elements that are still Python objects.
+`locate` runs in NumPy too, so that Python can plan a read without waiting for the device.
 """
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +19,6 @@ from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.identity import Identity
 from jaxflow.data.core.metadata import Node, inputs_of
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Records
 from jaxflow.data.core.segments import BoundariesLost, BoundariesUnknown, Segments
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
@@ -154,10 +152,6 @@ class Operator(Node, abc.ABC):
         """How far into each input its first `count` elements may lie."""
         return [each.size * (count > 0) for each in inputs_of(self)]
 
-    def records(self, plan: Plan) -> Records:
-        """The elements of a NumPy plan with one leading axis, not yet read or decoded."""
-        raise NotImplementedError("host_map puts FromDevice after what passes no records")
-
 
 @pytree
 class Source(Operator):
@@ -173,7 +167,7 @@ class Source(Operator):
     def segments(self) -> Segments:
         return Segments.of([self.size])
 
-    def fingerprint(self, reread: bool = False) -> str | None:
+    def fingerprint(self) -> str | None:
         """The digest of its sampled rows, if it has rows and they can be read now."""
         return None
 
@@ -183,8 +177,6 @@ class Unary(Operator):
     """An operator with one input, which by default it passes through."""
 
     upstream: Operator
-    moves_rows = True
-    """False if `locate`, whatever else it plans, asks its input for the same positions."""
 
     def locate(self, request: Request) -> Plan:
         return self.upstream.locate(request)
@@ -196,15 +188,7 @@ class Unary(Operator):
         return self.upstream.segments()
 
     def reached(self, count: int) -> list[int]:
-        stays = type(self).locate is Unary.locate or not self.moves_rows
-        return [count] if stays else super().reached(count)
-
-    @property
-    def passes_records(self) -> bool:
-        return type(self).assemble is Unary.assemble
-
-    def records(self, plan: Plan) -> Records:
-        return self.upstream.records(plan)
+        return super().reached(count) if self.moves_rows else [count]
 
     def segments_lost_by(self, verb: str) -> Segments:
         """`segments` for an operator that reorders or regroups its input."""
@@ -213,9 +197,11 @@ class Unary(Operator):
         return Segments.of([self.size])
 
 
-def only_reorders(operator: Operator) -> TypeGuard[Unary]:
-    """Whether it is index arithmetic alone, over one input."""
-    return isinstance(operator, Unary) and operator.passes_records
+@pytree
+class Reordering(Unary):
+    """Index arithmetic alone. Its plan is that of its input."""
+
+    passes_elements = True
 
 
 def lost_by(verb: str) -> BoundariesLost:

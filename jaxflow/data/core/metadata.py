@@ -94,8 +94,10 @@ class Node:
     """An indexed operator, or a stream."""
 
     meta: Metadata = static()
-    step = None  # type: Any
-    """The `records.Step` that it runs in Python, if it does."""
+    passes_elements = False
+    """Whether it hands on its inputs' elements as they are, and only picks or joins them."""
+    moves_rows = True
+    """False if each element is made from the one at the same position of its only input."""
 
     @property
     def size(self) -> int:
@@ -111,23 +113,9 @@ class Node:
         """Where it runs, if that is on a mesh: as it is distributed, or as a source is split."""
         return self.sharding or next((each.layout for each in shares_in(self)), None)
 
-    @property
-    def passes_records(self) -> bool:
-        """Whether it hands on its inputs' elements as they are, so that they may be any objects."""
-        return False
-
-    @property
-    def decoder(self) -> Any:
-        """The tree of steps that evaluates its records."""
-        return self.step or inputs_of(self)[0].decoder
-
     def with_inputs(self, inputs: tuple[Any, ...]) -> Self:
         changes: Any = {"upstream": inputs[0]} if hasattr(self, "upstream") else {"inputs": inputs}
         return dataclasses.replace(self, **changes)
-
-    def over_records(self) -> "Node":
-        """The form that it takes when a `host_map` follows."""
-        return self
 
 
 N = TypeVar("N", bound=Node)
@@ -146,15 +134,6 @@ def map_inputs(function: Callable[[Any], Node], node: N) -> N:
 def nodes_of(node: Node) -> list[Any]:
     """It and all before it, in the order in which their plans come."""
     return [node, *(each for upstream in inputs_of(node) for each in nodes_of(upstream))]
-
-
-def yields_records(node: Node, of_any_shape: bool = False) -> bool:
-    """Whether some of its elements can still be had as the Python objects that they were."""
-    passes = node.passes_records and any(yields_records(x, of_any_shape) for x in inputs_of(node))
-    passes |= Lineage.DOCUMENTS in node.meta.lineage
-    return passes or (
-        node.step is not None and (of_any_shape or node.over_records().step is not None)
-    )
 
 
 def derive(

@@ -156,6 +156,12 @@ def countable(phases: Sequence[Phase], sizes: Sequence[int]) -> int:
     return MAX_COUNT
 
 
+class Scheduled:
+    """A verb whose inputs take turns by a schedule. A handle checks the part that it has passed."""
+
+    schedule: "Schedule"
+
+
 @pytree
 class Schedule:
     """The phases as tables, so that the code is the same for any number of them.

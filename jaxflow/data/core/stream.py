@@ -2,8 +2,6 @@
 
 A stream is pulled a block at a time, but consumes exactly what was asked for and no more. Its state
 therefore never holds a block, and each reader picks the block size that suits it.
-
-A stream that passes Python objects on has a second form, `records`, which runs on the host.
 """
 
 import abc
@@ -22,7 +20,6 @@ from jaxflow.data.core.budget import IN_PLACE_BYTES
 from jaxflow.data.core.indexed import Operator
 from jaxflow.data.core.metadata import Lineage, Metadata, Node, derive, inputs_of
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw
 from jaxflow.data.core.spec import Element, Spec
 
 T = TypeVar("T")
@@ -60,6 +57,8 @@ class Stream(Node, abc.ABC):
     source_info: SourceInfo = static()
     has_row_counters = True
     """False if its own state comes and goes with a map, counts batches, or is the user's."""
+    zips_inputs = False
+    """Whether its inputs' elements stand side by side, so that all keep in step."""
 
     @abc.abstractmethod
     def start(self) -> Any:
@@ -68,10 +67,6 @@ class Stream(Node, abc.ABC):
     @abc.abstractmethod
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         """The next `requested` (an int32) elements, in a block of `capacity`, which is no less."""
-
-    def records(self, state: Any, epoch: int) -> Draw:
-        """What draws its records from `state` on."""
-        raise NotImplementedError("host_map puts FromDevice after what passes no records")
 
     def element_bytes(self) -> int:
         """The bytes that each element takes, in the largest block on the way here."""
@@ -272,6 +267,12 @@ def indexed_only(verb: str, pipeline: Pipeline, remedy: str, error: Any = ValueE
             f"known only by reading it in order. {remedy}"
         )
     return pipeline
+
+
+def numbered(state: Any) -> Any:
+    """A state with each leaf replaced by its number, which shows where each verb's part lies."""
+    leaves, structure = jax.tree.flatten(state)
+    return jax.tree.unflatten(structure, range(len(leaves)))
 
 
 def count_of(held: Any) -> int:

@@ -1,7 +1,7 @@
 """Deals any pipeline out to shards. A *round* is one element for each."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -79,6 +79,7 @@ class Sharder:
                 raise ends.past_the_end(verb, length, endless=True)
             if before.lowest >= length:
                 return None
+        self._begin(state, before.indices)
         is_shared = len({x.process_index for x in self.devices}) == jax.process_count() > 1
         with no_mesh():
             loaded = reader.load_shards(state.streams, before.indices, shards, is_shared)
@@ -87,6 +88,10 @@ class Sharder:
             return element, after.known_at(before.advanced(length, shards))
         reader.raise_faults(verb, after.streams)
         return None if after.positions.overrun else (element, after)
+
+    def _begin(self, state: ShardState, indices: Sequence[int]) -> None:
+        if max(indices) < len(self.devices):
+            self.reader.begin(state.words)
 
     def rounds(self, state: ShardState) -> Iterator[Ready]:
         while (dealt := self.round("iterate", state)) is not None:
@@ -114,6 +119,7 @@ class Sharder:
             parts = [new[None] if x.device == device else x.data for x in whole.addressable_shards]
             return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, parts)
 
+        self._begin(state, state.positions.indices)
         if shares_in(self.reader):
             return self._split_element_at(index, device), None
         with no_mesh():

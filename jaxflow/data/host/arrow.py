@@ -3,23 +3,25 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxflow.data.core.records import Records, Step
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import conversion
 from jaxflow.data.host.documents import as_documents
 from jaxflow.data.host.joined import gather_joined, narrow_into
 from jaxflow.data.host.objects import Batches, Objects
+from jaxflow.data.host.steps import Records, Step, Values
 
 _ARRAY_FORMATS = None, "numpy", "jax", "tensorflow", "torch"
 
 
 class ArrowRows(Batches):
     sees_batches = False  # One with a transform is read a row at a time.
+    reads_arrays = is_mapped = True
 
     @functools.cached_property
     def _columns(self) -> list["_Column"] | None:
@@ -102,7 +104,7 @@ class _ArrowDocuments(Step):
         self._rows, self._structure = rows, jax.tree.structure(dict.fromkeys(names, 0))
         self._columns = [_Lists(rows.source.data.table.column(name)) for name in names]
 
-    def evaluate(self, records: Records) -> list[Any]:
+    def values(self, records: Records, inputs: Sequence[Values]) -> Values:
         stored = self._rows._stored(np.array(records.payloads, np.int64))
         try:
             return as_documents(self._structure, [each.views(stored) for each in self._columns])

@@ -1,266 +1,236 @@
-"""Reads and decodes records, and stacks their values into arrays."""
+"""Reads and decodes records on a loader's threads, and stacks their values into arrays."""
 
+import collections
 import contextlib
-import itertools
-import threading
-import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxflow.data.core.budget import block_length
-from jaxflow.data.core.faults import Fault
-from jaxflow.data.core.metadata import Node, nodes_of
-from jaxflow.data.core.records import Records, Step, unreadable
-from jaxflow.data.core.sampling import Digests
+from jaxflow.data.core.faults import unreadable
+from jaxflow.data.core.metadata import Node
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import conversion
+from jaxflow.data.host.loader import Loader
+from jaxflow.data.host.nodes import decoder_of, steps_of
 from jaxflow.data.host.sharing import Sharing
+from jaxflow.data.host.steps import (
+    Batches,
+    Collated,
+    Evaluation,
+    Records,
+    Step,
+    Values,
+    shared_among,
+    source_requests,
+)
 from jaxflow.data.host.workers import Pool, reading
 from jaxflow.errors import ReadError
 
-KEPT_BYTES = 64 * 2**20
-"""Of recent elements, for readers that step back and for devices that ask for the same."""
-_OVERHEAD_BYTES = 256  # What Python adds to each value that is kept.
-_MAX_ERRORS = 64
+# A thread takes a slice of records at a time. It holds the values of a shared step until every
+# view has had them, so then its slices are short.
+_MAX_SLICE, _MAX_SHARED_SLICE = 256, 32
 
 
-class Cache:
-    """What reading leaves behind, for the stages that end in one step. It dies with the step."""
+class Job(NamedTuple):
+    """Records to collate."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.values: dict[Hashable, Any] = {}
-        """Recent ones, failures included, by their records' identities and payloads."""
-        self.failed: list[Hashable] = []
-        self.errors: dict[int, ReadError] = {}
-        """By the fault that stands for each."""
-        self.feeds: dict[Hashable, Any] = {}
-        self.sharing: dict[tuple[Step, ...], Sharing] = {}
-        self.id_search = conversion.IdSearch()
-        self.fingerprints: list[Digests | None] = []
-        """That of a source, once it has been taken."""
-        self.starts = self.retries = 0
-
-    def __reduce__(self) -> Any:
-        return Cache, ()
-
-    def fault_for(self, error: ReadError) -> int:
-        """A number that compiled code can carry, and that every device gets for this error."""
-        fault = Fault.UNREADABLE + zlib.crc32(str(error).encode(errors="replace")) % 2**30
-        self.errors = dict([*self.errors.items(), (fault, error)][-_MAX_ERRORS:])
-        return fault
-
-    def forget(self, everything: bool) -> None:
-        """What failed is tried again, and after `everything` a new pass reads anew."""
-        self.starts, self.retries = self.starts + everything, self.retries + 1
-        if everything or self.failed:
-            failed, self.failed = set(self.failed), []
-            kept = [] if everything else self.values.copy().items()
-            self.values = {key: value for key, value in kept if key not in failed}
-
-
-def steps_of(node: Node) -> list[Step]:
-    """Its own, and then those before it."""
-    return [each.step for each in nodes_of(node) if each.step is not None]
-
-
-def prepare_for_callbacks(node: Node) -> None:
-    for step in steps_of(node):
-        step.prepare_for_callbacks()
-
-
-def cache_of(step: Step) -> Cache:
-    return vars(step).get("cache") or vars(step).setdefault("cache", Cache())
-
-
-def recorded_error(node: Node, fault: int) -> ReadError | None:
-    """The error that a fault stands for, if one of this pipeline's steps met it."""
-    return next(filter(None, (cache_of(step).errors.get(fault) for step in steps_of(node))), None)
-
-
-class Collated(NamedTuple):
-    count: int  # type: ignore[assignment]
-    error: ReadError | None
-    """Of the record after those."""
+    records: Records
+    columns: list[Array]
+    """An array for each leaf, with a row for each record."""
+    identities: Sequence[int] | None = None
+    """For records that may be asked for again, a number that tells each apart."""
 
 
 class Collator:
-    """For the records of one stage. `head(n)` gives its first, if that costs no pass."""
+    """For the records of one node, or of several that are views of the same records.
 
-    def __init__(self, node: Node, head: Callable[[int], Records] | None = None) -> None:
-        self.spec, self.steps = node.meta.spec, tuple(steps_of(node))
-        self.cache = cache_of(self.steps[0])
-        self._decoder, self._head, self._size = node.decoder, head, node.size
+    `head(node, count)` gives a node's first records, if that costs no pass.
+    """
 
-    def collate(
-        self,
-        records: Records,
-        columns: list[Array],
-        pool: Pool,
-        identities: Sequence[int] | None = None,
-        abandon: bool = True,
-    ) -> Collated:
-        """Fills `columns` up to the first record that fails.
-
-        Args:
-            records: What to read.
-            columns: An array for each leaf, with a row for each record.
-            pool: The threads to use.
-            identities: For records that may be asked for again, a number that tells each apart.
-            abandon: Whether to stop if the pool is closed.
-        """
-        errors: dict[int, ReadError] = {}
-        # The same place holds another record in a copy of the dataset with other arrays.
-        keys = (
-            None
-            if identities is None
-            else list(zip(identities, map(_digest, records.payloads), strict=True))
-        )
-
-        def keep(key: Hashable, value: Any) -> None:
-            kept[key] = value
-            if type(value) is ReadError:
-                self.cache.failed.append(key)
-
-        def values_of(start: int, stop: int) -> list[Any]:
-            if keys is None:
-                return self._decoder.evaluate(records.at(slice(start, stop)))
-            if fresh := [n for n in range(start, stop) if keys[n] not in kept]:
-                values = self._decoder.evaluate(records.at(fresh))
-                for place, value in zip(fresh, values, strict=True):
-                    keep(keys[place], value)
-            return [kept[key] for key in keys[start:stop]]
-
-        def work(start: int, stop: int) -> int:
-            outer, reading.pool = reading.pool, pool if abandon else reading.pool
-            own = [column[start:stop] for column in columns]
-            try:
-                filled = None if keys else self._decoder.fill(records.at(slice(start, stop)), own)
-                values = [] if filled else values_of(start, stop)
-            finally:
-                reading.pool = outer
-            if filled:
-                if filled[1] is not None:
-                    errors[start + filled[0]] = filled[1]
-                return start + filled[0]
-            if conversion.stacked_at_once(values, self.spec, own):
-                return stop
-            for row, value in enumerate(values, start):
-                if error := self._write(value, records, columns, row):
-                    errors[row] = error
-                    if keys is not None:
-                        keep(keys[row], error)
-                    return row
-            return stop
-
-        size = len(records.payloads)
-        with (
-            pool.outside_jax(),
-            contextlib.nullcontext() if keys is None else self.cache.lock,
-        ):
-            kept = {} if keys is None else self._recalled(keys)
-            if self._reads_batches:
-                fresh = [n for n in range(size) if keys is None or keys[n] not in kept]
-                records = self._with_batches_read(records, fresh, pool)
-            count = self._sharing.run(work, size, pool) if size else 0
-        return Collated(count, errors.get(count))
-
-    def values(self, records: Records) -> list[Any]:
-        """Those of all the records, as the objects that they are."""
-        size = len(records.payloads)
-        if not size or self.is_free:
-            return self._decoder.evaluate(records) if size else []
-        values: list[Any] = [None] * size
-
-        def work(start: int, stop: int) -> int:
-            values[start:stop] = self._decoder.evaluate(records.at(slice(start, stop)))
-            return stop
-
-        with Pool() as pool:
-            if self._reads_batches:
-                records = self._with_batches_read(records, list(range(size)), pool)
-            self._sharing.run(work, size, pool)
-        return values
+    def __init__(
+        self, nodes: Sequence[Node], head: Callable[[Any, int], Records] | None = None
+    ) -> None:
+        self._writers = [_Writer(node, head) for node in nodes]
+        self.steps = tuple(step for writer in self._writers for step in writer.steps)
+        self._shared = frozenset[Step]()
+        if len(set(self.steps)) < len(self.steps):
+            self._shared = shared_among([writer.decoder for writer in self._writers])
 
     @property
     def is_free(self) -> bool:
         """Whether getting its values neither reads nor computes."""
         return all(step.is_free for step in self.steps)
 
-    @property
-    def _sharing(self) -> Sharing:
-        known = self.cache.sharing
+    def collate(self, jobs: Sequence[Job], loader: Loader, abandon: bool = True) -> Collated:
+        """Fills the columns of each node's job, up to the first record that fails.
+
+        With `abandon`, it stops if the loader is closed.
+        """
+        errors: dict[int, ReadError] = {}
+        pool, sharing = loader.pool, self._sharing(loader)
+        is_remembered = jobs[0].identities is not None
+        memory = _Memory(self._writers, jobs) if is_remembered else None
+
+        def work(evaluation: Evaluation, start: int, stop: int) -> int:
+            reached = stop
+            fresh = memory.missing(start, stop) if memory else []
+            for number, (writer, job) in enumerate(zip(self._writers, jobs, strict=True)):
+                records = job.records.at(slice(start, stop))
+                columns = [column[start:stop] for column in job.columns]
+                if memory:
+                    values = evaluation.values(writer.decoder, job.records.at(fresh))
+                    memory.add(number, fresh, values)
+                    count, error = writer.write(
+                        memory.values(number, start, stop), records, columns
+                    )
+                else:
+                    count, error = writer.collate(evaluation, records, columns)
+                if error is not None:
+                    reached = min(reached, start + count)
+                    errors.setdefault(start + count, error)
+                    if memory:
+                        memory.add(number, [start + count], [error])
+            return reached
+
+        def work_until_closed(evaluation: Evaluation, start: int, stop: int) -> int:
+            with reading.for_pool(pool):
+                return work(evaluation, start, stop)
+
+        # Devices that ask for the same records at once must wait for one result.
+        with pool.outside_jax(), sharing.lock if memory else contextlib.nullcontext():
+            if memory:
+                memory.recall(loader.cache.latest.get(self.steps, {}), loader)
+            records = [job.records for job in jobs]
+            count = self._run(work_until_closed if abandon else work, records, memory, loader)
+            if memory:
+                loader.cache.latest[self.steps] = memory.keep(loader)
+        return Collated(count, errors.get(count))
+
+    def values(self, records: Records, loader: Loader) -> list[Any]:
+        """Those of one node's records, as the objects that they are."""
+        decoder = self._writers[0].decoder
+        if self.is_free:
+            return decoder.evaluate(records) if records.payloads else []
+        values: list[Any] = [None] * len(records.payloads)
+
+        def work(evaluation: Evaluation, start: int, stop: int) -> int:
+            values[start:stop] = evaluation.values(decoder, records.at(slice(start, stop)))
+            return stop
+
+        self._run(work, [records], None, loader)
+        return values
+
+    def _run(
+        self,
+        work: Callable[[Evaluation, int, int], int],
+        records: Sequence[Records],
+        memory: "_Memory | None",
+        loader: Loader,
+    ) -> int:
+        """Shares the records out in slices, and says how many precede the first that `work` fails.
+
+        Sources that read batches are read first, a round at a time.
+        """
+        start, size = 0, len(records[0].payloads)
+        longest = _MAX_SHARED_SLICE if self._shared else _MAX_SLICE
+        batches: Batches = {}
+
+        def work_on_slice(start: int, stop: int) -> int:
+            return work(Evaluation(self._shared, batches), start, stop)
+
+        while start < size:
+            stop = min(start + self._round_length(size), size)
+            if any(step.reads_batches for step in self.steps):
+                places = memory.missing(start, stop) if memory else slice(start, stop)
+                batches = self._read_batches([each.at(places) for each in records], loader.pool)
+            reached = self._sharing(loader).run(work_on_slice, start, stop, longest, loader.pool)
+            if reached < stop:
+                return reached
+            start = stop
+        return size
+
+    def _round_length(self, size: int) -> int:
+        """The block has been sized for the elements, but not for what functions make them from."""
+        decoders = [writer.decoder for writer in self._writers]
+        return min([size, *(step.batch_length() for step in self.steps if step not in decoders)])
+
+    def _read_batches(self, records: Sequence[Records], pool: Pool) -> Batches:
+        batches: dict[Step, dict[int, list[Any]]] = {}
+        asked: list[tuple[Step, list[int]]] = []
+        for writer, own in zip(self._writers, records, strict=True):
+            for step, (indices, _) in source_requests(writer.decoder, own):
+                is_asked = step in self._shared and (step, indices) in asked
+                if step.reads_batches and len(indices) > 1 and not is_asked:
+                    asked.append((step, indices))
+                    for index, value in _read_on_threads(step, indices, pool):
+                        batches.setdefault(step, collections.defaultdict(list))[index].append(value)
+        return batches
+
+    def _sharing(self, loader: Loader) -> Sharing:
+        known = loader.cache.sharing
         return known.get(self.steps) or known.setdefault(self.steps, Sharing(self.steps))
 
-    @property
-    def _reads_batches(self) -> bool:
-        return any(type(step).read_batch is not Step.read_batch for step in self.steps)
 
-    def _recalled(self, keys: Sequence[Hashable]) -> dict[Hashable, Any]:
-        """The values that are kept, less the oldest."""
-        kept = self.cache.values
-        for key in kept.keys() & keys:
-            kept[key] = kept.pop(key)
-        limit = max(KEPT_BYTES // (self.spec.nbytes + _OVERHEAD_BYTES), len(keys))
-        for key in list(itertools.islice(kept, max(len(kept) - limit, 0))):
-            del kept[key]
-        return kept
+def _read_on_threads(step: Step, indices: list[int], pool: Pool) -> Iterator[tuple[int, Any]]:
+    """Each row number with its value, but for those of batches that fail."""
 
-    def _with_batches_read(self, records: Records, places: list[int], pool: Pool) -> Records:
-        def read(step: Step, indices: list[Any]) -> list[Any]:
-            with pool.outside_jax():
-                values = step.read_batch(indices) if len(indices) > 1 else None
-            return indices if values is None else list(zip(values))
+    def read(part: list[int]) -> list[tuple[int, Any]]:
+        with pool.outside_jax():
+            values = step.read_batch(part) if len(part) > 1 else None
+        return list(zip(part, values or [], strict=False))
 
-        def on_threads(step: Step, indices: list[Any]) -> list[Any]:
-            length = -(-len(indices) // (step.threads or 1))
-            first, *others = (indices[n : n + length] for n in range(0, len(indices), length))
-            futures = [pool.submit(read, step, part) for part in others]
-            results = read(step, first)
-            for part, future in zip(others, futures, strict=True):
-                results += future.result() if future else part
-            return results
-
-        payloads = records.payloads.copy()
-        found = self._decoder.map_sources(on_threads, records.at(places).payloads) if places else []
-        for place, payload in zip(places, found, strict=True):
-            payloads[place] = payload
-        return Records(payloads, records.positions)
-
-    def _write(self, value: Any, records: Records, columns: list[Array], row: int) -> Any:
-        """The error, if it cannot be written."""
-        if type(value) is ReadError:
-            return value
-        if (problem := conversion.write(value, self.spec, columns, row)) is None:
-            return self._merged_ids(value)
-        step, position = self._decoder.last_step(records.payloads[row]), records.positions[row]
-        return unreadable(f"{step.label(position)} {problem}", position)
-
-    def _merged_ids(self, value: Any) -> ReadError | None:
-        search, name, spec = self.cache.id_search, self.steps[0].name, self.spec
-        if not search.is_open(spec):
-            return None
-        if type(value) is np.ndarray and value.dtype == np.float32:
-            return None
-        if not search.is_due(spec, fields := _as_rows([value])):
-            return None
-        if self._head is None:
-            return search.add(name, spec, fields)
-        count = block_length(conversion.HEAD_BYTES, spec.nbytes, conversion.HEAD_ITEMS)
-        head = self._decoder.evaluate(self._head(min(max(count, 2), self._size)))
-        head = [item for item in head if conversion.spec_of(item) == spec]
-        error = conversion.merged_ids(name, spec, _as_rows(head), self._size) if head else None
-        search.is_done = error is None
-        return error
+    length = -(-len(indices) // (step.threads or 1))
+    first, *others = (indices[n : n + length] for n in range(0, len(indices), length))
+    futures = [pool.submit(read, part) for part in others]
+    yield from read(first)
+    for future in filter(None, futures):
+        yield from future.result()
 
 
-def _as_rows(items: list[Any]) -> list[Array]:
-    """For each field, an array with a row for each item."""
-    fields = zip(*(jax.tree.leaves(conversion.as_arrays(item)) for item in items), strict=True)
-    return [np.asarray(field[0])[None] if len(field) == 1 else np.array(field) for field in fields]
+class _Memory:
+    """The values of some jobs' records, as they are found in the cache or made."""
+
+    def __init__(self, writers: Sequence["_Writer"], jobs: Sequence[Job]) -> None:
+        self._writers = writers
+        self._keys = [
+            # The same place holds another record in a copy of the dataset with other arrays.
+            [
+                (writer.steps[0], identity, _digest(payload))
+                for identity, payload in zip(
+                    job.identities or (), job.records.payloads, strict=True
+                )
+            ]
+            for writer, job in zip(writers, jobs, strict=True)
+        ]
+        self._values: dict[Hashable, Any] = {}
+
+    def recall(self, latest: dict[Hashable, Any], loader: Loader) -> None:
+        for keys in self._keys:
+            self._values |= {key: latest[key] for key in keys if key in latest}
+            self._values |= loader.cache.recall(keys)
+
+    def missing(self, start: int, stop: int) -> list[int]:
+        """The places that any view lacks. All views are then made anew, so that they agree."""
+        known = self._values
+        return sorted(
+            {n for keys in self._keys for n in range(start, stop) if keys[n] not in known}
+        )
+
+    def add(self, job: int, places: Sequence[int], values: Values) -> None:
+        keys = self._keys[job]
+        self._values.update(zip([keys[place] for place in places], values, strict=True))
+
+    def values(self, job: int, start: int, stop: int) -> list[Any]:
+        return [self._values[key] for key in self._keys[job][start:stop]]
+
+    def keep(self, loader: Loader) -> dict[Hashable, Any]:
+        known = self._values
+        for writer, keys in zip(self._writers, self._keys, strict=True):
+            loader.cache.keep({key: known[key] for key in keys if key in known}, writer.spec.nbytes)
+        return known
 
 
 def _digest(payload: Any) -> int:
@@ -269,3 +239,59 @@ def _digest(payload: Any) -> int:
         return payload
     leaves = jax.tree.leaves(payload)
     return hash(tuple(x.tobytes() if hasattr(x, "tobytes") else str(x) for x in leaves))
+
+
+class _Writer:
+    """Writes the values of one node into arrays."""
+
+    def __init__(self, node: Node, head: Callable[[Any, int], Records] | None) -> None:
+        self.spec, self.steps, self.decoder = node.meta.spec, steps_of(node), decoder_of(node)
+        self._node, self._head = node, head
+
+    def collate(self, evaluation: Evaluation, records: Records, columns: list[Array]) -> Collated:
+        filled = self.decoder.fill(records, columns, evaluation)
+        return filled or self.write(evaluation.values(self.decoder, records), records, columns)
+
+    def write(self, values: Values, records: Records, columns: list[Array]) -> Collated:
+        if self.spec.nbytes <= conversion.SMALL_BYTES:
+            values = list(values)
+            if conversion.stacked_at_once(values, self.spec, columns):
+                return Collated(len(values), None)
+        for row, value in enumerate(values):
+            if error := self._write_row(value, records, columns, row):
+                return Collated(row, error)
+        return Collated(len(records.payloads), None)
+
+    def _write_row(
+        self, value: Any, records: Records, columns: list[Array], row: int
+    ) -> ReadError | None:
+        if type(value) is ReadError:
+            return value
+        if (problem := conversion.write(value, self.spec, columns, row)) is None:
+            return self._merged_ids(value)
+        step, position = self.decoder.last_step(records.payloads[row]), records.positions[row]
+        return unreadable(f"{step.label(position)} {problem}", position)
+
+    def _merged_ids(self, value: Any) -> ReadError | None:
+        search, name, spec = self.steps[0].id_search, self.steps[0].name, self.spec
+        if not search.is_open(spec):
+            return None
+        if type(value) is np.ndarray and value.dtype == np.float32:
+            return None
+        if not search.is_due(spec, fields := _as_rows([value])):
+            return None
+        if self._head is None:
+            return search.add(name, spec, fields)
+        size = self._node.size
+        count = block_length(conversion.HEAD_BYTES, spec.nbytes, conversion.HEAD_ITEMS)
+        head = self.decoder.evaluate(self._head(self._node, min(max(count, 2), size)))
+        head = [item for item in head if conversion.spec_of(item) == spec]
+        error = conversion.merged_ids(name, spec, _as_rows(head), size) if head else None
+        search.is_done = error is None
+        return error
+
+
+def _as_rows(items: list[Any]) -> list[Array]:
+    """For each field, an array with a row for each item."""
+    fields = zip(*(jax.tree.leaves(conversion.as_arrays(item)) for item in items), strict=True)
+    return [np.asarray(field[0])[None] if len(field) == 1 else np.array(field) for field in fields]

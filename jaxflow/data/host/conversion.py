@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxflow._elementwise import is_same_or_wider_kind
 from jaxflow.data.core.arrays import copy_checked, is_numeric
-from jaxflow.data.core.records import unreadable
+from jaxflow.data.core.faults import unreadable
 from jaxflow.data.core.rounding import has_large_values, require_distinct
 from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.errors import ReadError
@@ -28,7 +28,8 @@ DType = np.dtype[Any]
 # How much of the start is searched for ids. Searching each block instead would make a refusal
 # depend on the order of reading.
 HEAD_BYTES, HEAD_ITEMS = 2**22, 256
-_SMALL = 2**13  # Up to this many bytes, stacking first and copying again beats a loop.
+SMALL_BYTES = 2**13
+"""For items up to this size, stacking first and copying again beats a loop."""
 _LEAF = jax.tree.structure(0)
 
 
@@ -162,7 +163,7 @@ def _fits(array: Array, expected: tuple[tuple[int, ...], DType]) -> bool:
 
 def stacked_at_once(items: list[Any], spec: Spec, columns: list[Array]) -> bool:
     """Writes small items into `columns`, unless anything about them needs a closer look."""
-    if spec.nbytes > _SMALL or len(items) < 2:
+    if len(items) < 2:
         return False
     try:
         flatten = spec.structure.flatten_up_to

@@ -10,17 +10,19 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import math
 import os
 import random
 import sys
 import types
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxflow.data.core.spec import Array
+from jaxflow.errors import ReadError
 
 IMMUTABLE = {bytes, str, int, float, bool, type(None)}
 MAX_OBJECTS, MAX_DEPTH = 4096, 6
@@ -35,6 +37,7 @@ _CONTAINERS = Mapping, list, set, collections.deque
 _NEVER_COPIED = (
     type,
     enum.Enum,
+    ReadError,  # It stands in for a record.
     os.PathLike,
     random.Random,  # Each copy would draw the same numbers.
     types.ModuleType,
@@ -51,14 +54,29 @@ def own_copy(record: Any) -> Any:
     return record if kind in IMMUTABLE else Copier().copy(record, is_record=True)
 
 
+def own_copies(records: Iterable[Any]) -> Iterable[Any]:
+    """Each is made only when it is wanted."""
+    if type(records) is list and IMMUTABLE.issuperset(map(type, records)):
+        return records
+    return map(own_copy, records)
+
+
+def measured_copies(records: Iterable[Any], max_bytes: float = math.inf) -> tuple[list[Any], int]:
+    """Copies of records until they hold that much, and roughly what they hold."""
+    copies, nbytes = [], 0
+    for record in records:
+        copier = Copier()
+        copies.append(copier.copy(record, is_record=True))
+        if (nbytes := nbytes + copier.nbytes) >= max_bytes:
+            break
+    return copies, nbytes
+
+
 def expendable_copy(record: Any) -> Any:
     """One that may be used up, as an open file is by reading it. Raises if none can be made."""
     copier = Copier()
-    duplicate = copier.copy(record, is_record=True)
-    if not copier.has_shared_a_part:
-        return duplicate
-    maps = {id(x): x for x in jax.tree.leaves(record) if isinstance(x, np.memmap)}
-    return copy.deepcopy(record, maps)
+    copier.is_expendable = True
+    return copier.copy(record, is_record=True)
 
 
 class Copier:
@@ -66,7 +84,7 @@ class Copier:
 
     nbytes = 0
     """Roughly what the copy holds."""
-    has_shared_a_part = False
+    is_expendable = False
     _objects: dict[int, tuple[Any, Any]] | None = None
     """By id, each that has been met and its copy, since objects may refer to one another."""
     _enclosing: tuple[Any, ...] = ()
@@ -104,14 +122,15 @@ class Copier:
             return jax.tree.map(self.copy, part, is_leaf=lambda child: child is not part)
         if kind is types.MappingProxyType:
             return kind(self.copy(dict(part)))
-        if _is_buffer(kind):
+        if self.is_expendable and _can_be_used_up(part):
+            duplicate = copy.deepcopy(part)
+        elif _is_buffer(kind):
             duplicate = _copied_buffer(part)
         elif _is_resource(kind) or (_is_service(kind) and not is_record):
             duplicate = part
         else:
             duplicate = self._object(part)
         self.nbytes += _own_bytes(duplicate)
-        self.has_shared_a_part |= duplicate is part
         return duplicate
 
     def _entries(self, container: Any, entries: Collection[Any]) -> list[Any]:
@@ -121,7 +140,6 @@ class Copier:
         if not self._enclosing:
             return [self.copy(entry) for entry in entries]
         if self._leads_back(entries):
-            self.has_shared_a_part = True
             return list(entries)
         outer, self._enclosing = self._enclosing, (*self._enclosing, container)
         copies = [self.copy(entry) for entry in entries]
@@ -204,6 +222,13 @@ def _is_resource(kind: type) -> bool:
     if hasattr(kind, "__del__"):
         return True
     return callable(getattr(kind, "close", None)) and not dataclasses.is_dataclass(kind)
+
+
+def _can_be_used_up(part: Any) -> bool:
+    """As a file or an iterator is by reading it, and an image that is not loaded yet may be."""
+    if _is_buffer(type(part)):
+        return getattr(part, "fp", None) is not None
+    return isinstance(part, Iterator) or hasattr(type(part), "read")
 
 
 def _is_service(kind: type) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +11,15 @@ import numpy as np
 
 from jaxflow.data.core.arrays import is_numeric
 from jaxflow.data.core.documents import too_long_for
+from jaxflow.data.core.faults import unreadable
 from jaxflow.data.core.masked import Masked
 from jaxflow.data.core.placing import no_mesh, on_one_device
-from jaxflow.data.core.records import OnSources, Records, Step, unreadable
 from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.data.core.stream import gather
 from jaxflow.data.host import conversion, elements
-from jaxflow.data.host.collating import cache_of
 from jaxflow.data.host.conversion import always_fits, is_suited
 from jaxflow.data.host.files import File
+from jaxflow.data.host.steps import Collated, Evaluation, Records, Step, Values
 from jaxflow.errors import ReadError
 
 CHUNK = 2**20
@@ -59,7 +59,7 @@ class Spans(Step):
         parts = (self.bounds(slice(n, n + CHUNK)) for n in range(0, len(self._offsets) - 1, CHUNK))
         return max((int((ends - starts).max()) for starts, ends in parts), default=0)
 
-    def evaluate(self, records: Records) -> list[Any]:
+    def values(self, records: Records, inputs: Sequence[Values]) -> Values:
         files = *self._files, self._offsets_file
         if cut := next((file.name for file in files if file.lost() > 0), None):
             problem = f"{cut} has been cut short since it was opened. Restore it, and resume."
@@ -80,9 +80,9 @@ class DeviceSpans(Spans):
     def prepare_for_callbacks(self) -> None:
         self._is_fetched_whole = True
 
-    def evaluate(self, records: Records) -> list[Any]:
+    def values(self, records: Records, inputs: Sequence[Values]) -> Values:
         if self._is_fetched_whole or not records.payloads:
-            return super().evaluate(records)
+            return super().values(records, inputs)
         starts, ends = self.bounds(records.payloads)
         edges = np.cumsum([0, *(ends - starts)])
         # Its length is a power of two, so that few programs are compiled.
@@ -147,7 +147,7 @@ class Checked(NamedTuple):
 def checked(items: list[Any], token: Spec, decoder: Step, records: Records, owner: Step) -> Checked:
     """`owner` is the step that pads or packs them."""
     found = _checked_at_once(items, token) or _checked_in_turn(items, token, decoder, records)
-    search = cache_of(owner).id_search
+    search = owner.id_search
     if not search.is_open(token):
         return found
     for number, fields in enumerate(zip(*found.fields, strict=True)):
@@ -245,11 +245,22 @@ class Padding(Step):
 
     def __init__(self, upstream: Step, token: Spec, length: int, too_long: str) -> None:
         super().__init__("pad")
+        self.inputs = [upstream]
         self.upstream, self._token, self._length, self._too_long = upstream, token, length, too_long
         self.spec, self._places = padded_spec(token, length), np.arange(length, dtype=np.int32)
 
-    def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None]:
-        items, length = self.upstream.evaluate(records), self._length
+    def requests(self, records: Records) -> list[tuple[Step, Records]]:
+        return [(self.upstream, records)]
+
+    def values(self, records: Records, inputs: Sequence[Values]) -> Values:
+        for number, item in enumerate(inputs[0]):
+            yield filled_row(self.spec, functools.partial(self._fill, [item], records.at([number])))
+
+    def fill(self, records: Records, columns: list[Array], evaluation: Evaluation) -> Collated:
+        return self._fill(list(evaluation.values(self.upstream, records)), records, columns)
+
+    def _fill(self, items: list[Any], records: Records, columns: list[Array]) -> Collated:
+        length = self._length
         fields, lengths, error = checked(items, self._token, self.upstream, records, self)
         count = len(lengths)
         if self._too_long == "raise" and lengths.max(initial=0) > length:
@@ -269,25 +280,15 @@ class Padding(Step):
                 except ValueError as problem:
                     count, error = row, self._blamed(records, row, str(problem).strip())
                     break
-        return count, error
+        return Collated(count, error)
 
     def _blamed(self, records: Records, row: int, problem: str) -> ReadError:
         step, position = self.upstream.last_step(records.payloads[row]), records.positions[row]
         return unreadable(f"{step.label(position)} {problem}", position)
 
-    def evaluate(self, records: Records) -> list[Any]:
-        return filled_one_by_one(self, self.spec, records)
 
-    def map_sources(self, function: OnSources, payloads: list[Any]) -> list[Any]:
-        return self.upstream.map_sources(function, payloads)
-
-
-def filled_one_by_one(step: Step, spec: Spec, records: Records) -> list[Any]:
-    """`evaluate`, for a step that can `fill`."""
-
-    def value(number: int) -> Any:
-        columns = elements.blank(spec, 1)
-        _, error = step.fill(records.at([number]), columns) or (0, None)
-        return error or jax.tree.unflatten(spec.structure, [column[0] for column in columns])
-
-    return list(map(value, range(len(records.payloads))))
+def filled_row(spec: Spec, fill: Callable[[list[Array]], Collated]) -> Any:
+    """The value of one record, for a step that can `fill`."""
+    columns = elements.blank(spec, 1)
+    _, error = fill(columns)
+    return error or jax.tree.unflatten(spec.structure, [column[0] for column in columns])

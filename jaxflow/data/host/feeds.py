@@ -1,7 +1,10 @@
-"""Reads a stream's host stage in order and ahead, and keeps what was read of late.
+"""Reads the host's part of a stream in order and ahead, for the verbs on the device to pull from.
 
-The operators on the device may ask for the same elements again: when they step back, when a state
-within a block is wanted, and when several devices run them. None is read or decoded twice.
+Those verbs are pure: they hand over a state, and ask for the elements after it. But the host holds
+an open iterator, which only goes forward. A `Feed` joins the two. It is one open pass, and notes
+the place of every state that it hands out. When such a state comes back, the feed goes on from
+there. If the state is an earlier one, as when a `filter` steps back, it first fetches the chunks
+since then from the cache. Only a state that no feed knows opens a new pass.
 """
 
 import abc
@@ -20,220 +23,290 @@ from jaxflow._programs.fingerprint import array_token
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, MAX_BLOCK, block_length
 from jaxflow.data.core.metadata import Lineage
-from jaxflow.data.core.records import Given
-from jaxflow.data.core.spec import Spec
+from jaxflow.data.core.spec import Array, Spec
 from jaxflow.data.core.stream import Pulled, Stream, int32
 from jaxflow.data.host import elements
-from jaxflow.data.host.collating import KEPT_BYTES, cache_of, steps_of
-from jaxflow.data.host.workers import Abandoned, Pace, Pool
+from jaxflow.data.host.cache import KEPT_BYTES, Cache
+from jaxflow.data.host.drawing import counting_from
+from jaxflow.data.host.loader import Loader, Pace
+from jaxflow.data.host.nodes import steps_of
+from jaxflow.data.host.ports import HostPart
+from jaxflow.data.host.steps import Given
+from jaxflow.data.host.workers import Abandoned
 
-_MAX_FEEDS, _MAX_STAGES = 4, 4
+_MAX_OPEN, _MAX_ENDED = 4, 60
 _MIN_AHEAD, _MIN_ROW_BYTES = 64, 64
 FIXED_RECORDS = 256
 """How many are read together where users' code sees that number."""
 
 
 class Chunk(NamedTuple):
-    rows: Any
-    """Arrays with a row for each element, or more."""
+    """Elements that were read together."""
+
+    columns: list[Array]
+    """An array for each leaf, with a row for each element or more."""
     size: int
     state_after: Callable[[int], Any]
     fault: int | None
     """None if more may follow. Otherwise why not, which is 0 at the end."""
 
 
-Produce = Callable[[int], Callable[[Pool], Chunk]]
+Decode = Callable[[Loader], Chunk]
+Produce = Callable[[int], Decode]
 """Takes up to that many elements from the source, and returns what decodes them."""
 
 
-class Place(NamedTuple):
+def _nothing(count: int) -> Decode:
+    return lambda loader: Chunk([], 0, counting_from(0), None)
+
+
+class Bookmark(NamedTuple):
     """Where a state is: that many elements after some mark."""
 
     mark: bytes
     distance: int = 0
 
 
-class _Feed:
-    """One pass, from one state on."""
+class Feed:
+    """One pass, from one state on. An *offset* counts its elements from there."""
 
-    def __init__(self, stage: "HostStage", draw: Produce, place: Place) -> None:
-        self.offsets = {place.mark: -place.distance}
-        """Where each mark is, among its elements."""
+    def __init__(self, stage: "HostStage", produce: Produce, start: Bookmark) -> None:
         self.fault: int | None = None
-        self._starts, self._retries = stage.cache.starts, stage.cache.retries
-        self._stage, self._draw = stage, draw
-        self._pace = Pace(1, stage.fixed_length)
-        self._chunks = collections.deque[tuple[int, Chunk]]()
-        self._end = self._handed_out = self._exact = 0
-        self._seconds_each = 0.0
-        self._drawn: Future[Any] | None = None
-        self._coming: Future[Chunk] | None = None
+        self.is_of_an_old_pass = False
+        """If so it goes on for those who have begun it, but nobody else may begin it."""
+        self._stage, self._produce = stage, produce
+        self._offsets = {start.mark: -start.distance}
+        self._name = object()  # In the cache, whose keys must not keep the feed open.
+        self._chunks = collections.deque[Chunk]()
+        self._first = self._end = 0
+        """The offsets between which `_chunks` lie. Earlier ones are in the cache, or gone."""
+        self._handed_out = self._read_exactly = 0
+        self._pace, self._seconds_each = Pace(1, stage.fixed_length), 0.0
+        self._drawing: Future[Decode] | None = None
+        self._decoding: Future[Chunk] | None = None
 
-    def offset_of(self, place: Place) -> int | None:
-        """None unless it can go on from there."""
-        if place.mark not in self.offsets:
-            return None
-        cache, offset = self._stage.cache, self.offsets[place.mark] + place.distance
-        is_old_pass = offset == 0 and self._starts < cache.starts
-        is_old_failure = self.fault and self._retries < cache.retries
-        is_kept = self._first <= offset <= self._end
-        return offset if is_kept and not (is_old_pass or is_old_failure) else None
-
-    @property
-    def _first(self) -> int:
-        return self._chunks[0][0] if self._chunks else 0
-
-    @property
-    def nbytes(self) -> int:
-        return (self._end - self._first) * self._stage.row_bytes
-
-    def read(
-        self, offset: int, count: int, result: Any, pool: Pool, stage: "HostStage"
-    ) -> tuple[int, Any]:
-        """Fills `result`, and gives the number of elements and the state after them."""
-        capacity = len(jax.tree.leaves(result)[0])
-        self._pace.limit = block_length(BLOCK_BYTES, stage.row_bytes, max(capacity, _MIN_AHEAD))
-        self._exact = self._exact or MAX_BLOCK * count
-        while self._end < offset + count and self.fault is None:
-            pool.require_open()
-            coming, self._coming = self._coming, None
-            chunk = coming.result() if coming else self._produce(pool, offset + count - self._end)
-            self._chunks.append((self._end, chunk))
-            self._end, self.fault = self._end + chunk.size, chunk.fault
-        stop, state = min(offset + count, self._end), None
-        is_due = self._is_ahead and self._end - stop <= self._pace.length
-        if pool.reads_ahead and self.fault is None and is_due:
-            self._coming = self._coming or pool.submit(self._produce, pool, 0)
-        for start, chunk in reversed(self._chunks):
-            first, last = max(offset, start), min(stop, start + chunk.size)
-            if first < last:
-                state = chunk.state_after(last - start) if state is None else state
-                for whole, part in zip(*map(jax.tree.leaves, (result, chunk.rows)), strict=True):
-                    whole[first - offset : last - offset] = part[first - start : last - start]
-            if start <= offset:
+    def note(self, bookmark: Bookmark, offset: int) -> None:
+        self._offsets[bookmark.mark] = offset - bookmark.distance
+        too_old = self._first - self._stage.kept_bytes // self._stage.row_bytes
+        while len(self._offsets) > 1:
+            oldest = next(iter(self._offsets))
+            if self._offsets[oldest] >= too_old:
                 break
-        self._trim(offset)
-        stage.seconds += max(stop - self._handed_out, 0) * self._seconds_each
-        self._handed_out = max(stop, self._handed_out)
-        return stop - offset, state
+            del self._offsets[oldest]
 
-    def _produce(self, pool: Pool, needed: int) -> Chunk:
-        stage, began, is_ahead = self._stage, time.perf_counter(), self._is_ahead
-        most = max(needed, self._pace.length if is_ahead else 0)
-        length = stage.fixed_length or block_length(BLOCK_BYTES, stage.row_bytes, most)
-        drawn, self._drawn = self._drawn or self._begin_drawing(pool, length), None
-        with pool.outside_jax():
-            finish = drawn.result() if drawn else self._draw(length)
+    def seek(self, bookmark: Bookmark, cache: Cache) -> int | None:
+        """The offset of a state, if it can go on from there."""
+        if bookmark.mark not in self._offsets:
+            return None
+        offset, first = self._offsets[bookmark.mark] + bookmark.distance, self._first
+        if offset > self._end or (offset == 0 and self.is_of_an_old_pass):
+            return None
+        while offset < self._first:
+            if (chunk := cache.take((self._name, self._first))) is None:
+                self.release(first, cache)
+                return None
+            self._chunks.appendleft(chunk)
+            self._first -= chunk.size
+        return offset
+
+    def release(self, offset: int, cache: Cache) -> None:
+        """Leaves the chunks before `offset` to the cache, each under the offset of its end."""
+        while self._chunks and self._first + self._chunks[0].size <= offset:
+            chunk = self._chunks.popleft()
+            self._first += chunk.size
+            if self._stage.kept_bytes:
+                nbytes = chunk.size * self._stage.row_bytes
+                cache.keep({(self._name, self._first): chunk}, nbytes, is_chunk=True)
+
+    def release_all(self, cache: Cache) -> None:
+        self.release(self._end, cache)
+
+    def read(self, offset: int, count: int, columns: list[Array], loader: Loader) -> "Reading":
+        """Fills `columns` with up to `count` elements."""
+        longest = max(len(columns[0]), _MIN_AHEAD)
+        self._pace.limit = block_length(BLOCK_BYTES, self._stage.reading_bytes, longest)
+        self._read_exactly = self._read_exactly or MAX_BLOCK * count
+        self._extend(offset + count, loader)
+        stop = min(offset + count, self._end)
+        is_running_low = self._end - stop <= self._pace.length
+        if loader.reads_ahead and self._may_read_ahead and is_running_low and self.fault is None:
+            self._decoding = self._decoding or loader.pool.submit(self._next_chunk, loader, 0)
+        self.release(offset, loader.cache)
+        state = self._copy(offset, stop, columns)
+        seconds = max(stop - self._handed_out, 0) * self._seconds_each
+        self._handed_out = max(stop, self._handed_out)
+        return Reading(stop - offset, state, seconds)
+
+    def _extend(self, stop: int, loader: Loader) -> None:
+        while self._end < stop and self.fault is None:
+            loader.pool.require_open()
+            decoding, self._decoding = self._decoding, None
+            chunk = decoding.result() if decoding else self._next_chunk(loader, stop - self._end)
+            if chunk.size:
+                self._chunks.append(chunk)
+            self._end, self.fault = self._end + chunk.size, chunk.fault
+        if self.fault is not None:  # Its iterator, and any buffer of records, can go.
+            self._produce = _nothing
+
+    def _copy(self, offset: int, stop: int, columns: list[Array]) -> Any:
+        """Gives the state after those elements, if there are any."""
+        start = self._first
+        for chunk in self._chunks if offset < stop else ():
+            first, last = max(offset, start), min(stop, start + chunk.size)
+            for whole, part in zip(columns, chunk.columns, strict=True):
+                whole[first - offset : last - offset] = part[first - start : last - start]
+            if last == stop:
+                return chunk.state_after(stop - start)
+            start += chunk.size
+        return None
+
+    def _next_chunk(self, loader: Loader, needed: int) -> Chunk:
+        stage, began, is_ahead = self._stage, time.perf_counter(), self._may_read_ahead
+        wanted = max(needed, self._pace.length) if is_ahead else needed
+        length = stage.fixed_length or block_length(BLOCK_BYTES, stage.reading_bytes, wanted)
+        drawing, self._drawing = self._drawing or self._begin_drawing(loader, length), None
+        with loader.pool.outside_jax():
+            decode = drawing.result() if drawing else self._produce(length)
         if is_ahead and stage.decodes:  # Drawing the next may wait for a disk meanwhile.
-            self._drawn = self._begin_drawing(pool, length)
-        chunk = finish(pool)
-        self._pace.update(pool, chunk.size, seconds := time.perf_counter() - began)
-        self._seconds_each = seconds / chunk.size if chunk.size else self._seconds_each
-        self._retries = stage.cache.retries
+            self._drawing = self._begin_drawing(loader, length)
+        chunk = decode(loader)
+        seconds = time.perf_counter() - began
+        self._pace.update(loader, chunk.size, seconds)
+        if chunk.size:
+            self._seconds_each = seconds / chunk.size
         return chunk
 
-    def _begin_drawing(self, pool: Pool, length: int) -> Future[Any] | None:
+    def _begin_drawing(self, loader: Loader, length: int) -> Future[Decode] | None:
         """On one thread for the whole reading, since an iterable may be tied to it."""
-        if not (pool.reads_ahead and self._stage.has_iterables):
+        if not (loader.reads_ahead and self._stage.has_iterables):
             return None
-        lane = pool.lane(self._stage.stream)
+        lane = loader.pool.lane(self._stage)
 
-        def draw() -> Any:
+        def draw() -> Decode:
             with lane.outside_jax():
-                return self._draw(length)
+                return self._produce(length)
 
         return lane.submit(draw)
 
     @property
-    def _is_ahead(self) -> bool:
+    def _may_read_ahead(self) -> bool:
         """A live iterable may have no more than a short loop needs, so that gets just those."""
-        return not self._stage.has_iterables or self._handed_out >= self._exact
-
-    def _trim(self, offset: int) -> None:
-        chunks = self._chunks
-        while self.nbytes > self._stage.kept_bytes and len(chunks) > 1 and chunks[1][0] <= offset:
-            chunks.popleft()
-        while (
-            len(self.offsets) > 1 and self.offsets[oldest := next(iter(self.offsets))] < self._first
-        ):
-            del self.offsets[oldest]
+        return not self._stage.has_iterables or self._handed_out >= self._read_exactly
 
 
-class HostStage(abc.ABC):
-    """The part of a stream that runs on the host, as the operators after it see it."""
+class Reading(NamedTuple):
+    count: int  # type: ignore[assignment]
+    state: Any
+    seconds: float
+    """What it took to make those of the elements that are handed out for the first time."""
 
-    seconds = 0.0
-    """What reading the elements handed out so far took, whether or not anyone waited for it."""
+
+class Feeds:
+    """The passes over one stage, the most recently used first."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._feeds: list[Feed] = []
+
+    def seek(self, bookmark: Bookmark, cache: Cache) -> tuple[Feed, int] | None:
+        for feed in self._feeds:
+            if (offset := feed.seek(bookmark, cache)) is not None:
+                return feed, offset
+        return None
+
+    def put_first(self, feed: Feed, cache: Cache) -> None:
+        """A block may span many short passes, so those that have ended are kept too."""
+        others = [other for other in self._feeds if other is not feed]
+        still_open = [other for other in others if other.fault is None][: _MAX_OPEN - 1]
+        ended = [other for other in others if other.fault is not None][:_MAX_ENDED]
+        for other in ended:
+            if other is not others[0]:
+                other.release_all(cache)
+        self._feeds = [feed, *(other for other in others if other in still_open or other in ended)]
+
+    def drop(self, feed: Feed) -> None:
+        self._feeds = [other for other in self._feeds if other is not feed]
+
+    def drop_failures(self) -> None:
+        if any(feed.fault for feed in self._feeds):
+            self._feeds = [feed for feed in self._feeds if not feed.fault]
+
+    def begin_pass(self) -> None:
+        for feed in self._feeds:
+            feed.is_of_an_old_pass = True
+
+
+class HostStage(HostPart):
+    """The part of a stream that runs on the host, as the verbs after it see it."""
+
     decodes = False
     """Whether drawing elements and decoding them are worth a thread each."""
 
     def __init__(self, stream: Stream, row: Spec, records_each: int = 1) -> None:
         self.stream, self.row, self.row_bytes = stream, row, max(row.nbytes, _MIN_ROW_BYTES)
-        self.cache = cache_of((steps := steps_of(stream))[0])
+        self.reading_bytes = self.row_bytes
+        """What an element takes while it is being made."""
+        self._steps = steps = steps_of(stream)
         self.has_iterables = any(isinstance(step, Given) for step in steps)
         sees_batches = any(step.sees_batches for step in steps)
         self.fixed_length = max(FIXED_RECORDS // records_each, 1) if sees_batches else None
         # Mapped files cost less to read again than fresh memory does to fill.
         self.kept_bytes = KEPT_BYTES if Lineage.ONE_BY_ONE in stream.meta.lineage else 0
         self._types, self._structure = jax.tree.flatten(stream.start())
-        # Equal stages share their feeds, since a callback builds its stage anew at each call.
         leaves, structure = jax.tree.flatten(stream)
-        key, known = (structure, *map(array_token, leaves)), self.cache.feeds
-        self._lock, self._feeds = shared = known.setdefault(key, (threading.RLock(), []))
-        self.cache.feeds = dict([*known.copy().items(), (key, shared)][-_MAX_STAGES:])
+        # Equal stages share their feeds, since a callback builds its stage anew at each call.
+        self._key = structure, *map(array_token, leaves)
+        self._known_feeds: dict[Cache, Feeds] = {}
 
     @abc.abstractmethod
     def open(self, state: Any, epoch: int) -> Produce: ...
 
-    def place(self, state: Any, epoch: Any) -> Place:
+    def bookmark(self, state: Any, epoch: Any) -> Bookmark:
         """Each state that has been handed out is a mark."""
         leaves = jax.tree.leaves((state, epoch))
-        return Place(b"".join(np.asarray(without_key_type(x)).tobytes() for x in leaves))
+        return Bookmark(b"".join(np.asarray(without_key_type(x)).tobytes() for x in leaves))
 
-    def __call__(self, pool: Pool, state: Any, epoch: Any, requested: Any, capacity: Any) -> Any:
+    def answer(self, loader: Loader, *arguments: Any) -> Pulled:
         """As `Stream.pull`, on NumPy arrays."""
+        state, epoch, requested, capacity = arguments
         columns = elements.blank(self.row, int(capacity), filled=int(requested))
         rows = jax.tree.unflatten(self.row.structure, columns)
         if not requested:
             return Pulled(rows, int32(), state, int32())
-        with pool.outside_jax(), self._lock:
-            feed, offset = self._taken(state, epoch)
+        feeds = self._feeds(loader.cache)
+        with loader.pool.outside_jax(), feeds.lock:
+            start = self.bookmark(state, epoch)
+            found = feeds.seek(start, loader.cache)
+            feed, offset = found or (Feed(self, self.open(state, wide.int_of(epoch)), start), 0)
+            feeds.put_first(feed, loader.cache)
             try:
-                count, after = feed.read(offset, int(requested), rows, pool, self)
-            except Abandoned:  # Anything else, such as Ctrl-C, may have ended a generator.
-                self._put_back(feed)
+                count, after, seconds = feed.read(offset, int(requested), columns, loader)
+            except Abandoned:
+                raise
+            except BaseException:  # Such as Ctrl-C, which may have ended a generator.
+                feeds.drop(feed)
                 raise
             if count:
                 state = self._as_arrays(after)
-                mark, distance = self.place(state, epoch)
-                feed.offsets[mark] = offset + count - distance
-            self._put_back(feed)
+                feed.note(self.bookmark(state, epoch), offset + count)
+        self.seconds += seconds
         for column in columns:
             column[count : int(requested)] = 0
         fault = feed.fault if count < requested else 0
         return Pulled(rows, int32(count), state, int32(fault or 0))
 
-    def _taken(self, state: Any, epoch: Any) -> tuple[_Feed, int]:
-        place = self.place(state, epoch)
-        for feed in self._feeds:
-            if (offset := feed.offset_of(place)) is not None:
-                self._feeds.remove(feed)
-                return feed, offset
-        return _Feed(self, self.open(state, wide.int_of(epoch)), place), 0
-
-    def _put_back(self, feed: _Feed) -> None:
-        """Short passes that have ended are kept while they fit, and a few that go on."""
-        kept, nbytes, unfinished = [feed], feed.nbytes, 1
-        for other in self._feeds[:64]:
-            nbytes, unfinished = nbytes + other.nbytes, unfinished + (other.fault is None)
-            fits = nbytes <= self.kept_bytes or len(kept) == 1
-            if unfinished <= _MAX_FEEDS if other.fault is None else fits:
-                kept.append(other)
-        self._feeds[:] = kept
+    def _feeds(self, cache: Cache) -> Feeds:
+        if cache not in self._known_feeds:
+            self._known_feeds[cache] = cache.feeds_of(self._key, self._steps[0], Feeds)
+        return self._known_feeds[cache]
 
     def _as_arrays(self, state: Any) -> Any:
-        leaves = [
-            (wide.words_of(x) if like.shape else np.array(x, like.dtype)) if type(x) is int else x
-            for x, like in zip(jax.tree.leaves(state), self._types, strict=True)
-        ]
-        return jax.tree.unflatten(self._structure, leaves)
+        """A state that drawing records has left with ints in it."""
+
+        def as_array(leaf: Any, like: Any) -> Any:
+            if type(leaf) is not int:
+                return leaf
+            return wide.words_of(leaf) if like.shape else np.array(leaf, like.dtype)
+
+        pairs = zip(jax.tree.leaves(state), self._types, strict=True)
+        return jax.tree.unflatten(self._structure, [as_array(*pair) for pair in pairs])

@@ -1,7 +1,8 @@
-"""Plans reads of indexed data in NumPy, and reads the rows of one lookup."""
+"""Plans reads of indexed data in NumPy, and reads the rows of lookups."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,12 +10,15 @@ import numpy as np
 from jaxflow.data.core import planning, wide
 from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.budget import block_length
+from jaxflow.data.core.hashing import GOLDEN
 from jaxflow.data.core.indexed import Lookup, Operator, Plan, rows_at
-from jaxflow.data.core.spec import Array
+from jaxflow.data.core.spec import Array, Element
 from jaxflow.data.core.wide import u64
 from jaxflow.data.host import elements
-from jaxflow.data.host.collating import Collated, Collator
-from jaxflow.data.host.workers import Pool
+from jaxflow.data.host.collating import Collator, Job
+from jaxflow.data.host.loader import Loader
+from jaxflow.data.host.nodes import RecordOperator
+from jaxflow.data.host.steps import Collated, Records
 from jaxflow.errors import ReadError
 
 _PLAN_BYTES = 2**18
@@ -43,72 +47,129 @@ class Planner:
         return rows_at(plans, slice(start - positions.start, start - positions.start + count))
 
 
-def fetch_rows(
-    owner: Any, lookup: Lookup, pool: Pool, remember: bool, zeros: bool = True
-) -> tuple[Any, int, Any]:
-    """The rows, over any leading axes. What is not needed is not read, and is zero.
+class Fetch(NamedTuple):
+    """A lookup, with the operator that planned it."""
 
-    Without `zeros`, what follows the last row that is needed may hold anything.
+    owner: RecordOperator
+    lookup: Lookup
+
+
+class Fetched(NamedTuple):
+    rows: list[Element]
+    """For each fetch."""
+    count: int  # type: ignore[assignment]
+    """How many entries of the first axis are good."""
+    error: ReadError | None
+
+
+def fetch_rows(views: Sequence[Fetch], loader: Loader, remember: bool, zeros: bool) -> Fetched:
+    """The rows of one fetch, or of several that need the same places, over any leading axes.
+
+    What is not needed is not read, and is zero. Without `zeros`, what follows the last row that is
+    needed may hold anything.
     """
-    spec, shape, run = owner.meta.spec, lookup.needed.shape, lookup.run or 1
-    size, places, error = lookup.needed.size, np.flatnonzero(lookup.needed), None
-    good = len(places)
-    is_prefix = not good or places[-1] == good - 1
-    columns = elements.blank(spec, size, run, filled=(good if zeros else size) * is_prefix)
-    if good:
-        some = [x[:good] for x in columns] if is_prefix else elements.blank(spec, good, run)
-        chosen = slice(good) if is_prefix else places
-        flat = jax.tree.map(lambda x: x.reshape(size, *x.shape[len(shape) :])[chosen], lookup)
-        count, error = _read(owner, flat, some, pool, remember)
-        good = count // run
-        for whole, part in zip(columns, some, strict=True):
-            part[good:] = 0
+    needed, run = views[0].lookup.needed, views[0].lookup.run
+    size, places, rows_each = needed.size, np.flatnonzero(needed), run or 1
+    count, error = len(places), None
+    specs = [view.owner.meta.spec for view in views]
+    # Where the rows that are needed come first, as they usually do, they are read in place.
+    is_prefix = not count or places[-1] == count - 1
+    filled = 0
+    if is_prefix:
+        filled = count if zeros else size
+    blocks = [elements.blank(spec, size, rows_each, filled=filled) for spec in specs]
+    if count:
+        if is_prefix:
+            parts = [[column[:count] for column in block] for block in blocks]
+        else:
+            parts = [elements.blank(spec, count, rows_each) for spec in specs]
+        chosen = slice(count) if is_prefix else places
+        flat = [Fetch(owner, _flattened(lookup, chosen)) for owner, lookup in views]
+        rows_read, error = _read(flat, parts, loader, remember)
+        count = rows_read // rows_each
+        for whole, part in zip(*map(jax.tree.leaves, (blocks, parts)), strict=True):
+            part[count:] = 0
             if not is_prefix:
                 whole[places] = part
-    leading = (*shape, *[run] * (lookup.run is not None))
-    rows = jax.tree.unflatten(spec.structure, [x.reshape(leading + x.shape[2:]) for x in columns])
-    return rows, (int(places[good]) if error else size) // math.prod(shape[1:]), error
+    leading = needed.shape if run is None else (*needed.shape, run)
+    rows = [
+        spec.structure.unflatten([column.reshape(leading + column.shape[2:]) for column in block])
+        for spec, block in zip(specs, blocks, strict=True)
+    ]
+    reached = int(places[count]) if error else size
+    return Fetched(rows, reached // math.prod(needed.shape[1:]), error)
 
 
-def _read(owner: Any, lookup: Lookup, columns: list[Array], pool: Pool, remember: bool) -> Collated:
-    """Fills `columns`, which have a run of rows for each entry of a flat lookup."""
-    count, run = columns[0].shape[:2]
-    try:
-        with pool.outside_jax():
-            if owner.step.read_into(wide.unpack(lookup.index, np).view(np.int64), run, columns):
-                return Collated(count * run, None)
-    except ReadError as refusal:
-        return Collated(0, refusal)
-    rows = [x.reshape(count * run, *x.shape[2:]) for x in columns]
-    return _collate(owner, _each(lookup), rows, pool, remember)
+def _flattened(lookup: Lookup, chosen: slice | Array) -> Lookup:
+    size, axes = lookup.needed.size, lookup.needed.ndim
+    return jax.tree.map(lambda x: x.reshape(size, *x.shape[axes:])[chosen], lookup)
 
 
-def _each(lookup: Lookup) -> Lookup:
-    """With an entry for every row of a run."""
+def _read(
+    views: Sequence[Fetch], blocks: list[list[Array]], loader: Loader, remember: bool
+) -> Collated:
+    """Fills each view's columns, which have a run of rows for each entry of its flat lookup."""
+    (owner, lookup), (count, run) = views[0], blocks[0][0].shape[:2]
+    if owner.step.reads_arrays:
+        try:
+            with loader.pool.outside_jax():
+                starts = wide.unpack(lookup.index, np).view(np.int64)
+                if owner.step.read_into(starts, run, blocks[0]):
+                    return Collated(count * run, None)
+        except ReadError as refusal:
+            return Collated(0, refusal)
+    if lookup.run is not None:
+        views = [Fetch(owner, _flattened(without_runs(lookup), slice(None)))]
+    rows = [[x.reshape(count * run, *x.shape[2:]) for x in block] for block in blocks]
+    return _collate(views, rows, loader, remember)
+
+
+def without_runs(lookup: Lookup) -> Lookup:
+    """With an entry for every row of a run, along a new last axis."""
     if lookup.run is None:
         return lookup
-    index, identity = (
-        wide.pack(np.add.outer(wide.unpack(x, np), np.arange(lookup.run, dtype=u64)).ravel())
-        for x in (lookup.index, lookup.identity)
-    )
-    return Lookup(index, identity, None, None, None)
+    steps = np.arange(lookup.run, dtype=u64)
+    index = wide.pack(wide.unpack(lookup.index, np)[..., None] + steps)
+    identity = wide.pack(wide.unpack(lookup.identity, np)[..., None] + steps)
+    return Lookup(index, identity, np.repeat(lookup.needed[..., None], lookup.run, -1), None, None)
 
 
-def _collate(owner: Any, lookup: Lookup, rows: list[Array], pool: Pool, remember: bool) -> Collated:
+def _collate(
+    views: Sequence[Fetch], blocks: list[list[Array]], loader: Loader, remember: bool
+) -> Collated:
     """Reads a record once, however often it occurs."""
+    owners = [view.owner for view in views]
     # A callback's operator has no arrays to plan with.
-    can_plan = all(map(is_concrete, jax.tree.leaves(owner)))
-    head = (lambda count: owner.records(planned(owner, 0, count))) if can_plan else None
-    collator, identities = Collator(owner, head), wide.unpack(lookup.identity, np)
+    can_plan = all(map(is_concrete, jax.tree.leaves(owners)))
+    collator = Collator(owners, _first_records if can_plan else None)
+
+    def collated(lookups: list[Lookup], blocks: list[list[Array]]) -> Collated:
+        jobs = [
+            Job(owner.records(lookup), block, numbers(lookup.identity) if remember else None)
+            for owner, lookup, block in zip(owners, lookups, blocks, strict=True)
+        ]
+        return collator.collate(jobs, loader)
+
+    lookups = [view.lookup for view in views]
+    identities = wide.unpack(lookups[0].identity, np)
+    for lookup in lookups[1:]:
+        identities = identities * u64(GOLDEN) + wide.unpack(lookup.identity, np)
     ascending = np.sort(identities)
     if (ascending[1:] != ascending[:-1]).all():
-        return collator.collate(
-            owner.records(lookup), rows, pool, identities.tolist() if remember else None
-        )
+        return collated(lookups, blocks)
     _, firsts, inverse = np.unique(identities, return_index=True, return_inverse=True)
-    in_order, distinct = np.sort(firsts), elements.blank(owner.meta.spec, len(firsts))
-    records, own = owner.records(rows_at(lookup, in_order)), identities[in_order].tolist()
-    count, error = collator.collate(records, distinct, pool, own if remember else None)
-    for whole, part in zip(rows, distinct, strict=True):
-        part.take(in_order.searchsorted(firsts)[inverse], 0, whole, mode="clip")
+    in_order = np.sort(firsts)
+    distinct = [elements.blank(owner.meta.spec, len(firsts)) for owner in owners]
+    count, error = collated(rows_at(lookups, in_order), distinct)
+    sources = in_order.searchsorted(firsts)[inverse]
+    for whole, part in zip(*map(jax.tree.leaves, (blocks, distinct)), strict=True):
+        part.take(sources, 0, whole, mode="clip")
     return Collated(int(in_order[count]) if error else len(identities), error)
+
+
+def _first_records(owner: RecordOperator, count: int) -> Records:
+    return owner.records(planned(owner, 0, count))
+
+
+def numbers(words: Array) -> list[int]:
+    return wide.unpack(words, np).tolist()

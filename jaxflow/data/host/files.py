@@ -15,10 +15,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.data.core.records import Records, Step, unreadable
+from jaxflow.data.core.faults import unreadable
 from jaxflow.data.core.spec import Array, Spec
 from jaxflow.data.host import conversion
 from jaxflow.data.host.joined import gather_joined
+from jaxflow.data.host.steps import Records, Step, Values
 
 MAX_FILES = 50_000
 """Linux allows a process 65,530 maps."""
@@ -107,6 +108,8 @@ def _libc() -> Any:
 
 
 class Files(Step):
+    reads_arrays = is_mapped = True
+
     def __init__(self, files: Sequence[File]) -> None:
         super().__init__("the files")
         self.files = [file for file in files if len(file.rows)]
@@ -146,9 +149,9 @@ class Files(Step):
                 raise error
         self._is_head_checked = True
 
-    def evaluate(self, records: Records) -> list[Any]:
+    def values(self, records: Records, inputs: Sequence[Values]) -> Values:
         whole_rows = functools.cache(lambda number: self.files[number].whole_rows())
-        return [self._row(whole_rows, index) for index in records.payloads]
+        return (self._row(whole_rows, index) for index in records.payloads)
 
     def _row(self, whole_rows: Callable[[int], Array], index: int) -> Any:
         number, row = self._place(index)

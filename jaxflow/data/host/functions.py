@@ -1,11 +1,11 @@
 """The Python functions that users give to `host_map`."""
 
 import contextlib
+import itertools
 import logging
 import os
-import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +13,12 @@ import numpy as np
 
 from jaxflow._programs.tracing import name_of
 from jaxflow._tracing import AnyFunction
+from jaxflow.data.core.budget import BLOCK_BYTES
 from jaxflow.data.core.masked import Masked, cover
-from jaxflow.data.core.records import OnSources, Records, Step
 from jaxflow.data.host import conversion, copying, elements
 from jaxflow.data.host.executors import ByValue
-from jaxflow.data.host.workers import Abandoned, reading
+from jaxflow.data.host.steps import Records, Step, Values
+from jaxflow.data.host.workers import Abandoned, reading, turns_for
 from jaxflow.errors import ReadError
 
 _log = logging.getLogger("jaxflow")
@@ -39,23 +40,34 @@ class _Raised(NamedTuple):
         )
 
 
-def _call_each(function: AnyFunction, arguments: list[Any], seeds: Sequence[int] | None) -> Any:
-    results, pool, array = [], reading.pool, np.ndarray
-    rngs = None if seeds is None else map(np.random.default_rng, seeds)
-    for argument in arguments:
+def _results(
+    function: AnyFunction, arguments: Values, seeds: Sequence[int] | None, turns: Any = None
+) -> Iterator[Any]:
+    """An argument that is an error stays one. `turns` is held for each call."""
+    pool, array = reading.pool, np.ndarray
+    rngs = itertools.repeat(None) if seeds is None else map(np.random.default_rng, seeds)
+    for value, rng in zip(arguments, rngs, strict=False):
         if pool.is_closed:
             raise Abandoned
-        rng = rngs and next(rngs)
-        if type(argument) is not ReadError:
+        if type(value) is not ReadError:
+            if turns is not None:
+                turns.acquire()
             try:
-                argument = function(argument, rng) if rngs else function(argument)
+                value = function(value) if rng is None else function(value, rng)
                 # Copied, since the function may fill the same buffer again. Bytes cannot change.
-                if type(argument) is not array or not isinstance(argument.base, bytes):
-                    argument = copying.own_copy(argument)
+                if type(value) is not array or not isinstance(value.base, bytes):
+                    value = copying.own_copy(value)
             except Exception as error:
-                argument = _Raised(error, f"{type(error).__name__}: {error}")
-        results.append(argument)
-    return results
+                value = _Raised(error, f"{type(error).__name__}: {error}")
+            finally:
+                if turns is not None:
+                    turns.release()
+        yield value
+
+
+def _call_each(function: AnyFunction, arguments: list[Any], seeds: Sequence[int] | None) -> Any:
+    """What an executor runs."""
+    return list(_results(function, arguments, seeds))
 
 
 def with_seeds(payloads: list[Any], seeds: Sequence[int] | None) -> list[Any]:
@@ -80,7 +92,7 @@ class HostFunction(Step):
         super().__init__("host_map", threads)
         self.function, self.executor, self.is_remote = function, executor, executor is not None
         self.upstream, self.has_seeds, self._by_value = upstream, has_seeds, ByValue(function)
-        self._turns = threading.Semaphore(threads) if threads else contextlib.nullcontext()
+        self.inputs, self._turns = [upstream], turns_for(threads) if threads else None
 
     def __reduce__(self) -> Any:
         return HostFunction, (
@@ -91,35 +103,40 @@ class HostFunction(Step):
             self.executor,
         )
 
-    def evaluate(self, records: Records) -> list[Any]:
-        payloads, seeds = self._apart(records.payloads)
-        arguments = self.upstream.evaluate(Records(payloads, records.positions))
-        if self.upstream.lends_values and not copying.IMMUTABLE.issuperset(map(type, arguments)):
-            arguments = list(map(copying.own_copy, arguments))  # It may change its argument.
-        with self._turns:
-            results = self._results(arguments, seeds, records.positions)
-        if _Raised not in map(type, results):
-            return results
-        pairs = zip(records.positions, results, strict=True)
-        return [self._blamed(position, x) if type(x) is _Raised else x for position, x in pairs]
+    def requests(self, records: Records) -> list[tuple[Step, Records]]:
+        if self.has_seeds:
+            records = Records([payload for payload, _ in records.payloads], records.positions)
+        return [(self.upstream, records)]
 
-    def map_sources(self, function: OnSources, payloads: list[Any]) -> list[Any]:
-        payloads, seeds = self._apart(payloads)
-        return with_seeds(self.upstream.map_sources(function, payloads), seeds)
+    def values(self, records: Records, inputs: Sequence[Values]) -> Iterator[Any]:
+        (arguments,) = inputs
+        seeds = [seed for _, seed in records.payloads] if self.has_seeds else None
+        if self.executor is not None:
+            results = self._remote_results(iter(arguments), seeds, records.positions)
+        else:
+            if self.upstream.lends_values:  # The function may change its argument.
+                arguments = copying.own_copies(arguments)
+            results = _results(self.function, arguments, seeds, self._turns)
+        for position, result in zip(records.positions, results, strict=True):
+            yield self._blamed(position, result) if type(result) is _Raised else result
 
-    def _apart(self, payloads: list[Any]) -> tuple[list[Any], list[int] | None]:
-        if not self.has_seeds:
-            return payloads, None
-        return [payload for payload, _ in payloads], [seed for _, seed in payloads]
+    def _remote_results(
+        self, arguments: Iterator[Any], seeds: list[int] | None, positions: Sequence[int]
+    ) -> Iterator[Any]:
+        """Each task has as many arguments as fit in a block."""
+        start = 0
+        while part := copying.measured_copies(arguments, BLOCK_BYTES)[0]:
+            own_seeds = None if seeds is None else seeds[start : start + len(part)]
+            yield from self._submitted(part, own_seeds, positions[start])
+            start += len(part)
 
-    def _results(self, arguments: list[Any], seeds: Any, positions: Sequence[int]) -> list[Any]:
-        if self.executor is None:
-            return _call_each(self.function, arguments, seeds)
+    def _submitted(self, arguments: list[Any], seeds: list[int] | None, position: int) -> list[Any]:
         reading.pool.require_open()
         try:
-            return self.executor.submit(_call_each, self._by_value, arguments, seeds).result()
+            with self._turns or contextlib.nullcontext():
+                return self.executor.submit(_call_each, self._by_value, arguments, seeds).result()
         except Exception as cause:
-            error = self.failure(positions[0], cause)
+            error = self.failure(position, cause)
             error.add_note("The executor failed, or could not send the function or its data.")
             error.is_maskable = False  # type: ignore[attr-defined]
             return [error] * len(arguments)
@@ -158,8 +175,10 @@ class MaskingFunction(HostFunction):
         self.blank = jax.tree.unflatten(spec.structure, elements.blank(spec))
         return first
 
-    def evaluate(self, records: Records) -> list[Any]:
-        return list(map(self._masked, super().evaluate(records)))
+    def values(self, records: Records, inputs: Sequence[Values]) -> Iterator[Any]:
+        if isinstance(self.upstream, MaskingFunction):  # What that has masked stays so.
+            inputs = [(_MASKED if _is_all_masked(value) else value for value in inputs[0])]
+        return map(self._masked, super().values(records, inputs))
 
     def _masked(self, value: Any) -> Any:
         if type(value) is ReadError and value.args == _MASKED.args:  # It may have been pickled.
@@ -194,13 +213,6 @@ class MaskingFunction(HostFunction):
     def _absent(self) -> Any:
         return Masked(None, False) if self.blank is None else copying.own_copy(self.blank)
 
-    def _results(self, arguments: list[Any], seeds: Any, positions: Sequence[int]) -> list[Any]:
-        """What an earlier host_map has masked stays so."""
-        if isinstance(self.upstream, MaskingFunction):
-            is_masked = [
-                type(x) is Masked and not np.any(x.mask) and not np.ndim(x.mask) for x in arguments
-            ]
-            arguments = [
-                _MASKED if masked else x for x, masked in zip(arguments, is_masked, strict=True)
-            ]
-        return super()._results(arguments, seeds, positions)
+
+def _is_all_masked(value: Any) -> bool:
+    return type(value) is Masked and not np.ndim(value.mask) and not value.mask

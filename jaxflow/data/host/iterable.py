@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
@@ -16,15 +17,18 @@ import numpy as np
 from jaxflow.data.core import sampling, wide
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.budget import BLOCK_BYTES
-from jaxflow.data.core.faults import Fault
+from jaxflow.data.core.faults import Fault, unreadable
 from jaxflow.data.core.metadata import Lineage, Metadata, N, Node, map_inputs
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, Given, Records, unreadable
 from jaxflow.data.core.stream import Reached, SourceInfo, Stream, count_of, furthest
+from jaxflow.data.handles.fingerprints import Fingerprint, HoldsRows, matches
 from jaxflow.data.host import copying, elements
-from jaxflow.data.host.collating import KEPT_BYTES, cache_of, steps_of
-from jaxflow.data.host.streams import HostStream
-from jaxflow.data.host.trail import OtherItems, Role, Seen, Trail, Use, sampled_position
+from jaxflow.data.host.boundary import HostStream
+from jaxflow.data.host.cache import KEPT_BYTES
+from jaxflow.data.host.drawing import Draw, Drawn, counting_from
+from jaxflow.data.host.nodes import steps_of
+from jaxflow.data.host.steps import Given, Records
+from jaxflow.data.host.trail import VARIES, OtherItems, Role, Seen, Trail, Use, sampled_position
 from jaxflow.errors import ReadError
 
 _SPENT = (
@@ -34,6 +38,10 @@ _SPENT = (
 _OTHER_ITEMS = (
     "is not what it was when it was read before, so {}. Make each start yield the same elements, "
     "and shuffle with jaxflow."
+)
+_NO_COPY = (
+    "cannot be copied for each input of zip, as an open file cannot. Yield what it is opened from, "
+    "such as its path, and open it in host_map."
 )
 _LOSES_ROWS = "going on from a position would lose some rows and repeat others"
 _SHARES_ROWS = "the parts that take, skip and shard make of it would share rows"
@@ -54,6 +62,12 @@ class Restartable(Given):
         self.trail = Trail()
         self._parked: _Pass | None = None
         """One that `replays` has taken to where reading will go on."""
+
+    def begin_pass(self) -> None:
+        self.trail.begin_pass()
+
+    def value_again(self, record: Records) -> Any:
+        return unreadable(f"{self.label(record.positions[0])} {_NO_COPY}", record.positions[0])
 
     def replayed(self, count: int) -> Seen:
         """Its first `count` items as they are now, or fewer if it has no more."""
@@ -96,7 +110,7 @@ class Restartable(Given):
             except Exception as error:
                 stop = self.failure(start + len(items), error)
             position += len(items)
-            return Drawn(Records(items, range(start, position)), start.__add__, stop, nbytes)
+            return Drawn(Records(items, range(start, position)), counting_from(start), stop, nbytes)
 
         return draw
 
@@ -113,11 +127,14 @@ class Restartable(Given):
             try:
                 return opened, opened.draw(start, count, items, self.has_functions)
             except Exception as error:
-                # What it has opened, such as SQLite, may refuse any thread but the first.
-                if opened.thread is threading.current_thread() or "thread" not in str(error):
+                if not opened.may_be_tied_to_its_thread(error):
                     raise
+                first_error = error
         items.clear()
-        return self._continued(None, start, count, items, use)
+        try:
+            return self._continued(None, start, count, items, use)
+        except _Spent:
+            raise first_error from first_error.__cause__
 
     def _head_from(self, start: int, count: int) -> list[Any] | None:
         """Copies from the head, or None if that does not reach so far."""
@@ -138,7 +155,8 @@ class Restartable(Given):
             try:
                 return list(map(copying.expendable_copy, items))
             except Exception:
-                self._head = None  # So the iterable is started again.
+                # So the iterable is started again, also for each input of a zip.
+                self._head, self.can_be_shared = None, False
         return list(map(copying.own_copy, items))
 
     def _open(self, start: int, use: Use) -> "_Pass":
@@ -153,7 +171,7 @@ class Restartable(Given):
                     raise _Spent
                 latest.is_rewound = True
             latest = opened
-        latest.role = self.trail.role(cache_of(self).starts)
+        latest.role = self.trail.role()
         latest.is_part = self.trail.is_part(use, latest.role)
         return latest
 
@@ -164,13 +182,18 @@ class Restartable(Given):
 class _Pass:
     def __init__(self, iterator: Iterator[Any], trail: Trail) -> None:
         self.iterator, self.drawn, self.is_rewound = iterator, 0, False
-        self.thread, self.role = threading.current_thread(), Role.NEW_DATA
+        self.role = Role.NEW_DATA
+        self._first_thread = self._thread = threading.current_thread()
+        self._drawn_when_moved = 0
+        """How many items it had given when it came to the thread that it is on."""
         self.is_part, self._first_paths = False, list[PurePath]()
         self._items = map(next, itertools.repeat(iterator))  # Calling iter on it may rewind it.
         self._trail, self._sampled = trail, 0
 
     def draw(self, start: int, count: int, items: list[Any], measure: bool) -> int:
         """Appends copies, since it may fill one buffer again. Gives their bytes, if it measures."""
+        if self._thread is not threading.current_thread():
+            self._thread, self._drawn_when_moved = threading.current_thread(), self.drawn
         self._pass_over(start)
         before, nbytes, array = len(items), 0, np.ndarray
         try:
@@ -190,6 +213,21 @@ class _Pass:
                 self._sample(items[before + position - start], is_replay=False)
             self._trail.reach = max(self._trail.reach, self.drawn)
         return nbytes
+
+    def may_be_tied_to_its_thread(self, error: BaseException) -> bool:
+        """Whether a new start on this thread is worth a try.
+
+        What it has opened may refuse any thread but the first. That shows at once after a move or,
+        where rows were fetched ahead, as the error that SQLite has for it.
+        """
+        if self._thread is self._first_thread:
+            return False
+        if self.drawn == self._drawn_when_moved:
+            return True
+        sqlite = sys.modules.get("sqlite3")
+        # SQLAlchemy and pandas raise errors of their own from it.
+        causes = error, error.__cause__, error.__context__
+        return sqlite is not None and any(isinstance(x, sqlite.ProgrammingError) for x in causes)
 
     def _pass_over(self, stop: int) -> None:
         while self.drawn < stop:
@@ -220,7 +258,7 @@ class _Spent(Exception):
 
 
 @pytree
-class FromIterable(HostStream):
+class FromIterable(HostStream, HoldsRows):
     """The state is the position."""
 
     step: Restartable = static()
@@ -236,6 +274,27 @@ class FromIterable(HostStream):
         # Checking past where reading goes on takes a pass of its own, which is short only early on.
         count = furthest(state)
         yield self, count + ahead if count < ahead else count
+
+    def stored_fingerprint(self, count: int | None) -> Fingerprint:
+        if count is None:
+            return Fingerprint()
+        seen, digests = self.step.trail.seen(max(count, 1))
+        return Fingerprint.of(digests, [seen, digests.plain])
+
+    def difference(self, stored: Fingerprint) -> str | None:
+        if isinstance(stored.entry, list):
+            count, plain = stored.entry
+            now = None if plain == VARIES else self.step.replayed(count)
+            if now and now.count == count and matches(now.digests, plain, stored.detail):
+                return None
+        return (
+            "does not yield the elements that it yielded before, so going on would lose some rows "
+            "and repeat others. Make each start of the iterable yield the same elements, and "
+            "shuffle with jaxflow."
+        )
+
+    def accept_changes(self) -> None:
+        self.step.trail.expect_changes()
 
 
 def used_as(use: Use, pipeline: N) -> N:

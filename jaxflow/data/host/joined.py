@@ -6,10 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxflow.data.core.budget import block_length
-from jaxflow.data.core.records import Step
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import conversion
-from jaxflow.data.host.collating import cache_of
+from jaxflow.data.host.steps import Step
 
 _MANY = 24  # For fewer rows of a piece, slices are quicker than indexing by an array.
 _CACHED_BYTES = 2**18  # NumPy gathers into a copy first, which should stay in the cache.
@@ -68,5 +67,5 @@ def narrow_into(result: Array, wide: Array, step: Step) -> None:
     if wide is result:
         return
     conversion.store("it", wide, result)
-    if not cache_of(step).id_search.is_done and conversion.has_large_doubles(wide):
+    if not step.id_search.is_done and conversion.has_large_doubles(wide):
         raise ValueError("these could be ids")

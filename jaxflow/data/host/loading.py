@@ -1,20 +1,20 @@
 """Indexed data on the host, and the reading of the rows that a plan needs.
 
 The plan of a host operator is a `Lookup`. Loading replaces it by its rows, so that assembling then
-calls nothing.
+calls nothing. Python loads a plan before it hands that to the device, and a trace by a callback.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._programs.compiling import bounded_jit, per_structure
-from jaxflow.data.core import planning, sampling, wide
+from jaxflow.data.core import planning, sampling
 from jaxflow.data.core.budget import MAX_BLOCK
 from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import (
@@ -24,28 +24,34 @@ from jaxflow.data.core.indexed import (
     Request,
     Source,
     Unary,
-    is_lookup,
     only_where,
     rows_at,
 )
-from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, require_decoded
+from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, nodes_of, require_decoded
 from jaxflow.data.core.placing import no_mesh, on_one_device
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Given, Records
-from jaxflow.data.core.spec import Array, Element, Spec
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import int32
-from jaxflow.data.host.collating import cache_of, prepare_for_callbacks
-from jaxflow.data.host.fetching import fetch_rows
-from jaxflow.data.host.workers import Pool
+from jaxflow.data.handles.fingerprints import SampledSource
+from jaxflow.data.host.cache import Cache
+from jaxflow.data.host.fetching import Fetch, fetch_rows, numbers, planned, without_runs
+from jaxflow.data.host.loader import Loader, cache_of, prepare_for_callbacks
+from jaxflow.data.host.nodes import RecordOperator, steps_of
+from jaxflow.data.host.ports import SCALAR
+from jaxflow.data.host.steps import Given, Records, Step
 from jaxflow.errors import ReadError
+
+_ALL = 2**31 - 1
 
 
 @pytree
 class Loaded:
+    """In place of a lookup, its rows."""
+
     rows: Element
 
 
-class HostOperator(Operator):
+class HostOperator(RecordOperator):
     """An operator whose elements come from its `records`."""
 
     def assemble(self, plan: Plan, axes: int) -> Element:
@@ -53,45 +59,18 @@ class HostOperator(Operator):
         self.meta.spec.require_representable()
         if isinstance(plan, Loaded):
             return plan.rows
-        if self.step is None:  # It is `detached`, and only its shapes are wanted.
-            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.shapes(plan))
-        return self.called_back(plan)
-
-    def shapes(self, lookup: Lookup) -> Element:
-        run = () if lookup.run is None else (lookup.run,)
-        return self.meta.spec.tree(*lookup.needed.shape, *run)
-
-    def called_back(self, lookup: Lookup, as_fault: bool = False) -> Any:
-        """The rows, inside a trace. `as_fault` adds how many elements are good, and a fault."""
-        bare, lookup = with_device_rows(self, lookup)
-        # Devices that ask for the same rows must get the same, and a stream steps back.
-        remember = as_fault or bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-        def read(lookup: Lookup) -> Any:
-            prepare_for_callbacks(bare)
-            with Pool() as pool:
-                rows, count, error = fetch_rows(
-                    bare, jax.tree.map(np.asarray, lookup), pool, remember
-                )
-            if as_fault:
-                fault = Fault.NONE if error is None else cache_of(bare.step).fault_for(error)
-                return rows, int32(count), int32(fault)
-            if error is not None:
-                cache_of(bare.step).forget(everything=False)
-                raise error
-            return rows
-
-        if not as_fault:
-            return jax.pure_callback(read, self.shapes(lookup), lookup, vmap_method="broadcast_all")
-        shapes = self.shapes(lookup), SCALAR, SCALAR
-        return jax.pure_callback(read, shapes, lookup, vmap_method="sequential")
+        assert self.step is None, "only a `detached` one, whose shapes are wanted, is not loaded"
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), _shapes(Fetch(self, plan)))
 
 
-SCALAR: Any = jax.ShapeDtypeStruct((), np.int32)
+def _shapes(fetch: Fetch) -> Element:
+    owner, lookup = fetch
+    run = () if lookup.run is None else (lookup.run,)
+    return owner.meta.spec.tree(*lookup.needed.shape, *run)
 
 
 @pytree
-class HostSource(HostOperator, Source):
+class HostSource(HostOperator, SampledSource):
     step: Any = static()
 
     def locate(self, request: Request) -> Plan:
@@ -100,24 +79,36 @@ class HostSource(HostOperator, Source):
     def records(self, plan: Plan) -> Records:
         return Records(indices := numbers(plan.index), indices)
 
-    def fingerprint(self, reread: bool = False) -> str | None:
-        digests = self.digests(reread)
+    def fingerprint(self) -> str | None:
+        digests = self.digests()
         return None if digests is None else digests.plain
 
     def digests(self, reread: bool = False) -> sampling.Digests | None:
-        cache = cache_of(self.step)
-        if reread or not cache.fingerprints:
+        step = self.step
+        if reread or not step.is_sampled:
             rows = sampling.sampled_rows(self.meta)
-            items = self.step.evaluate(Records(rows, rows))
-            if ReadError in map(type, items):
-                cache.fingerprints = [None]
-            else:
-                first_paths = sampling.paths_of(items[:1])
-                cache.fingerprints = [sampling.digests_of_items(items, first_paths)]
-        return cache.fingerprints[0]
+            items = step.evaluate(Records(rows, rows))
+            step.digests, step.is_sampled = None, True
+            if ReadError not in map(type, items):
+                step.digests = sampling.digests_of_items(items, sampling.paths_of(items[:1]))
+        return step.digests
 
 
-FROM_DEVICE = Given("the input of host_map")
+# Arrays from the device, as records
+
+
+class _FromDevice(Given):
+    is_free = True
+
+
+FROM_DEVICE = _FromDevice("the input of host_map")
+
+
+@pytree
+class _Computed:
+    """In place of the plan of a `FromDevice`'s input, that input's elements."""
+
+    rows: Element
 
 
 @pytree
@@ -130,32 +121,31 @@ class FromDevice(HostOperator, Unary):
         return Lookup.of(request := request.each(), self.upstream.locate(request))
 
     def records(self, plan: Plan) -> Records:
-        indices, error = numbers(plan.index), None
-        if isinstance(plan.inner, Loaded):
+        indices = numbers(plan.index)
+        if isinstance(plan.inner, _Computed):
             values = unstacked(plan.inner.rows)
         elif isinstance(self.upstream, Source) and self.upstream.reads_in_numpy:
             values = unstacked(self.upstream.assemble(plan.inner, 1))
         else:
-            values, error = self._computed(plan.inner, len(indices))
-        values += [error] * (len(indices) - len(values))
+            values = self._computed(plan.inner, len(indices))
         return Records(values, indices)
 
-    def _computed(self, plans: Plan, count: int) -> tuple[list[Any], ReadError | None]:
+    def _computed(self, plans: Plan, count: int) -> list[Any]:
+        """One that cannot be read is an error in its place, since a `host_map` may mask that."""
         device, values = on_one_device(detached(self.upstream)), list[Any]()
         capacity = _capacity(device)
         if count <= MAX_BLOCK:  # Only a few sizes, so that few programs are compiled.
             capacity = min(capacity, 1 if count == 1 else MAX_BLOCK)
         remember = reads_rows_again(self.upstream)
-        with Pool() as pool, no_mesh():
-            for start in range(0, count, capacity):
+        with Loader(cache_of(self.upstream)) as loader, no_mesh():
+            while (start := len(values)) < count:
                 part = rows_at(plans, np.minimum(np.arange(start, start + capacity), count - 1))
-                part, good, error = load(
-                    self.upstream, part, min(count - start, capacity), pool, remember
-                )
+                wanted = min(count - start, capacity)
+                part, good, error = load(self.upstream, part, wanted, loader, remember)
                 values += unstacked(jax.device_get(_assembled(device, part)))[:good]
                 if error is not None:
-                    return values, error
-        return values, None
+                    values.append(error)
+        return values
 
 
 @bounded_jit()
@@ -166,10 +156,6 @@ def _assembled(operator: Operator, plans: Plan) -> Element:
 @per_structure
 def _capacity(operator: Operator) -> int:
     return planning.capacity(operator, 256)
-
-
-def numbers(words: Array) -> list[int]:
-    return wide.unpack(words, np).tolist()
 
 
 def unstacked(block: Element) -> list[Any]:
@@ -184,6 +170,9 @@ def detached(operator: Any) -> Any:
     return map_inputs(detached, operator) if Lineage.ON_HOST in operator.meta.lineage else operator
 
 
+# The lookups of a plan
+
+
 def _owners(operator: Operator) -> list[HostOperator]:
     """Of a plan's outermost lookups, in their order."""
     if isinstance(operator, HostOperator):
@@ -191,51 +180,142 @@ def _owners(operator: Operator) -> list[HostOperator]:
     return [owner for upstream in inputs_of(operator) for owner in _owners(upstream)]
 
 
-def map_lookups(function: Callable[[Any, Lookup], Any], operator: Operator, plan: Plan) -> Plan:
-    owners = iter(_owners(operator))
-    return jax.tree.map(
-        lambda x: function(next(owners), x) if is_lookup(x) else x, plan, is_leaf=is_lookup
-    )
+def _is_host_plan(plan: Plan) -> bool:
+    return isinstance(plan, Lookup | Loaded)
 
 
-def with_device_rows(owner: Any, lookup: Lookup) -> tuple[Any, Lookup]:
-    """For a callback, which may hold no traced array and must not run JAX itself."""
+def _fetches(operator: Operator, plan: Plan) -> list[Fetch]:
+    """The outermost lookups that are not loaded yet."""
+    parts = filter(_is_host_plan, jax.tree.leaves(plan, _is_host_plan))
+    pairs = zip(_owners(operator), parts, strict=False)
+    return [Fetch(owner, part) for owner, part in pairs if isinstance(part, Lookup)]
 
-    def computed(owner: Any, lookup: Lookup) -> Lookup:
-        if isinstance(owner, FromDevice):
-            rows = owner.upstream.assemble(lookup.inner, lookup.needed.ndim)
-            return dataclasses.replace(lookup, inner=Loaded(jax.lax.stop_gradient(rows)))
-        if lookup.inner is None:
-            return lookup
-        return dataclasses.replace(
-            lookup, inner=map_lookups(computed, owner.upstream, lookup.inner)
-        )
 
-    return jax.tree.map(lambda _: 0, owner), computed(owner, lookup)
+def _inner(fetch: Fetch) -> list[Fetch]:
+    owner, lookup = fetch
+    return _fetches(owner.upstream, lookup.inner) if isinstance(owner, Unary) else []
+
+
+def _on_its_way(fetch: Fetch) -> Iterator[Fetch]:
+    """It, and those whose records it takes as they are."""
+    yield fetch
+    if not isinstance(fetch.owner, FromDevice):
+        for inner in _inner(fetch):
+            yield from _on_its_way(inner)
+
+
+def _innermost(fetches: Sequence[Fetch]) -> list[Fetch]:
+    """These, but for any that needs the device to compute on host data: for that, the data."""
+    found = []
+    for fetch in fetches:
+        devices = [each for each in _on_its_way(fetch) if isinstance(each.owner, FromDevice)]
+        found += _innermost([inner for each in devices for inner in _inner(each)]) or [fetch]
+    return found
+
+
+def _with_parts(plan: Plan, fetches: Sequence[Fetch], parts: Sequence[Plan]) -> Plan:
+    """The plan with a part in place of each of these lookups, at whatever depth."""
+    by_lookup = {id(fetch.lookup): part for fetch, part in zip(fetches, parts, strict=True)}
+
+    def replaced(part: Plan) -> Plan:
+        if id(part) in by_lookup:
+            return by_lookup[id(part)]
+        if isinstance(part, Lookup):
+            inner = jax.tree.map(replaced, part.inner, is_leaf=_is_host_plan)
+            return dataclasses.replace(part, inner=inner)
+        return part
+
+    return jax.tree.map(replaced, plan, is_leaf=_is_host_plan)
+
+
+def _grouped_into_views(fetches: Sequence[Fetch]) -> list[dict[int, Fetch]]:
+    """Those that ask one step for the same records, place by place, by their numbers."""
+    steps = [set(steps_of(fetch.owner)) for fetch in fetches] if fetches[1:] else []
+    if sum(map(len, steps)) == len(set().union(*steps)):
+        return [{number: fetch} for number, fetch in enumerate(fetches)]
+    groups: list[dict[int, Fetch]] = []
+    by_request: dict[tuple[Step, Any, bytes], dict[int, Fetch]] = {}
+    for number, fetch in enumerate(fetches):
+        if fetch.owner.step.reads_arrays:  # Its rows cannot differ, and it has a quicker way.
+            groups.append({number: fetch})
+            continue
+        fetch = Fetch(fetch.owner, without_runs(fetch.lookup))
+        needed = fetch.lookup.needed
+        requests = [
+            (owner.step, needed.shape, needed.tobytes() + lookup.identity.tobytes())
+            for owner, lookup in _on_its_way(fetch)
+            if owner.step is not None and not owner.step.is_free
+        ]
+        group = next((by_request[each] for each in requests if each in by_request), {})
+        if not group:
+            groups.append(group)
+        group[number] = fetch
+        by_request |= dict.fromkeys(requests, group)
+    return groups
+
+
+class Load(NamedTuple):
+    plans: Plan
+    count: int  # type: ignore[assignment]
+    """How many elements precede the first failure."""
+    error: ReadError | None
+
+
+def _read(
+    fetches: Sequence[Fetch], count: int, loader: Loader, remember: bool, zeros: bool = True
+) -> Load:
+    """For the first `count` entries of their first axis. The plans are a `Loaded` for each."""
+    parts: list[Any] = [None] * len(fetches)
+    first_error = None
+    for group in _grouped_into_views(fetches):
+        views = [Fetch(owner, _first(count, lookup)) for owner, lookup in group.values()]
+        rows, good, error = fetch_rows(views, loader, remember, zeros)
+        if error is not None:
+            count, first_error = good, error
+        for number, own in zip(group, rows, strict=True):
+            parts[number] = Loaded(own)
+    return Load(parts, count, first_error)
+
+
+def _first(count: int, lookup: Lookup) -> Lookup:
+    if not lookup.needed.ndim or count >= len(lookup.needed):
+        return lookup
+    return only_where(np.arange(len(lookup.needed)) < count, lookup)
+
+
+# From Python
 
 
 def load(
     operator: Operator,
     plans: Plan,
     count: int,
-    pool: Pool,
+    loader: Loader,
     remember: bool = False,
     zeros: bool = True,
-) -> tuple[Plan, int, ReadError | None]:
-    """Reads for the first `count` elements, and says how many precede a failure, and which."""
-    first_error = None
+) -> Load:
+    """Reads for the first `count` elements."""
+    first_error, is_nested = None, _has_views_through_device(operator)
+    while fetches := _fetches(operator, plans):
+        # Otherwise each `FromDevice` loads its own input, a few elements at a time.
+        fetches = _innermost(fetches) if is_nested else fetches
+        parts, count, error = _read(fetches, count, loader, remember, zeros or is_nested)
+        plans, first_error = _with_parts(plans, fetches, parts), error or first_error
+    return Load(plans, count, first_error)
 
-    def loaded(owner: HostOperator, lookup: Lookup) -> Loaded:
-        nonlocal count, first_error
-        if count < len(lookup.needed):
-            lookup = only_where(np.arange(len(lookup.needed)) < count, lookup)
-        rows, good, error = fetch_rows(owner, lookup, pool, remember, zeros)
-        if error is not None:
-            count, first_error = good, error
-        return Loaded(rows)
 
-    plans = map_lookups(loaded, operator, plans)
-    return plans, count, first_error
+def _has_views_through_device(operator: Operator) -> bool:
+    """Whether a step is read for a `FromDevice`, and also for something else."""
+    devices = [node for node in nodes_of(operator) if isinstance(node, FromDevice)]
+    if not any(map(steps_of, devices)):
+        return False
+    steps = steps_of(operator)
+    return any(
+        steps.count(step) > own.count(step)
+        for own in map(steps_of, devices)
+        for step in own
+        if not (step.is_free or step.reads_arrays)
+    )
 
 
 def reads_rows_again(operator: Operator) -> bool:
@@ -245,12 +325,99 @@ def reads_rows_again(operator: Operator) -> bool:
 
 def loaded_type(operator: Operator) -> tuple[Spec, int]:
     """One element's plan with its rows loaded, and how many records those are."""
-    records = 0
-
-    def loaded(owner: HostOperator, lookup: Lookup) -> Loaded:
-        nonlocal records
-        records += math.prod(lookup.needed.shape) * (lookup.run or 1)
-        return Loaded(owner.shapes(lookup))
-
     bare = detached(operator)
-    return Spec.of(map_lookups(loaded, bare, planning.plan_type(bare))), records
+    fetches = _fetches(bare, plan := planning.plan_type(bare))
+    records = sum(math.prod(x.lookup.needed.shape) * (x.lookup.run or 1) for x in fetches)
+    return Spec.of(_with_parts(plan, fetches, [Loaded(_shapes(x)) for x in fetches])), records
+
+
+def passing_bytes(operator: Operator) -> int:
+    """For one element, the arrays that pass between host and device before it is made."""
+    if not operator.size or not any(isinstance(x, FromDevice) for x in nodes_of(operator)):
+        return 0
+    nbytes, pending = 0, _fetches(operator, planned(operator, 0, 1))
+    while pending:
+        fetch = pending.pop()
+        pending += (inner := _inner(fetch))
+        if isinstance(fetch.owner, FromDevice):
+            nbytes += Spec.of([_shapes(each) for each in (fetch, *inner)]).nbytes
+    return nbytes
+
+
+# Inside a trace
+
+
+@pytree
+class CallingBack(Unary):
+    """Loads the plans of its input as they are assembled."""
+
+    cache: Cache = static()
+    passes_elements, moves_rows = True, False
+
+    def assemble(self, plan: Plan, axes: int) -> Element:
+        while fetches := _innermost(_fetches(self.upstream, plan)):
+            plan = _with_parts(plan, fetches, _called_back(fetches, self.cache, as_fault=False))
+        return self.upstream.assemble(plan, axes)
+
+
+def calling_back(operator: Operator) -> Operator:
+    """The operator, able to assemble its plans inside a trace."""
+    if Lineage.ON_HOST not in operator.meta.lineage:
+        return operator
+    if operator.sharding is not None:  # Each device calls for its own rows.
+        return map_inputs(calling_back, operator)
+    return CallingBack(operator.meta, operator, cache_of(operator))
+
+
+def load_for_stream(
+    operator: Operator, plans: Plan, count: Any, fault: Any, cache: Cache
+) -> tuple[Plan, Any, Any]:
+    """As `load`, with a fault in place of an error. It leaves `fault` as it is if none occurs."""
+    while fetches := _innermost(_fetches(operator, plans)):
+        is_wanted = jnp.arange(len(fetches[0].lookup.needed), dtype=jnp.int32) < count
+        wanted = [Fetch(owner, only_where(is_wanted, lookup)) for owner, lookup in fetches]
+        parts, readable, failure = _called_back(wanted, cache, as_fault=True)
+        count, fault = jnp.minimum(count, readable), jnp.where(failure > 0, failure, fault)
+        plans = _with_parts(plans, fetches, parts)
+    return plans, count, fault
+
+
+def _called_back(fetches: Sequence[Fetch], cache: Cache, as_fault: bool) -> Any:
+    """A `Loaded` for each. `as_fault` adds how many elements are good, and a fault."""
+    for fetch in fetches:
+        require_decoded("reading", fetch.owner.meta)
+        fetch.owner.meta.spec.require_representable()
+    # A callback may hold no traced array, and the plans have all that it needs of them.
+    owners = jax.tree.map(lambda _: 0, [fetch.owner for fetch in fetches])
+    # Devices that ask for the same rows must get the same, and a stream steps back.
+    remember = as_fault or bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+    def read(lookups: list[Lookup]) -> Any:
+        for owner in owners:
+            prepare_for_callbacks(owner)
+        own = list(map(Fetch, owners, jax.tree.map(np.asarray, lookups)))
+        with Loader(cache) as loader:
+            parts, count, error = _read(own, _ALL, loader, remember)
+        if as_fault:
+            fault = Fault.NONE if error is None else cache.fault_for(error)
+            return parts, int32(count), int32(fault)
+        if error is not None:
+            cache.drop_failures()
+            raise error
+        return parts
+
+    shapes, lookups = [Loaded(_shapes(x)) for x in fetches], list(map(_with_device_rows, fetches))
+    if as_fault:
+        return jax.pure_callback(read, (shapes, SCALAR, SCALAR), lookups, vmap_method="sequential")
+    return jax.pure_callback(read, shapes, lookups, vmap_method="broadcast_all")
+
+
+def _with_device_rows(fetch: Fetch) -> Lookup:
+    """A callback must not run JAX itself, so what it needs of the device is computed before."""
+    devices = [each for each in _on_its_way(fetch) if isinstance(each.owner, FromDevice)]
+
+    def computed(owner: Any, lookup: Lookup) -> Lookup:
+        rows = owner.upstream.assemble(lookup.inner, lookup.needed.ndim)
+        return dataclasses.replace(lookup, inner=_Computed(jax.lax.stop_gradient(rows)))
+
+    return _with_parts(fetch.lookup, devices, [computed(*each) for each in devices])

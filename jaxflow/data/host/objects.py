@@ -2,19 +2,23 @@
 
 import contextlib
 import itertools
-import threading
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.arrays import is_numeric
-from jaxflow.data.core.records import Records, Step
+from jaxflow.data.core.budget import BLOCK_BYTES, block_length
 from jaxflow.data.core.spec import Array
 from jaxflow.data.host import conversion, copying
 from jaxflow.data.host.joined import narrow_into, windows_of
-from jaxflow.data.host.workers import Abandoned, reading
+from jaxflow.data.host.steps import Records, Step, Values
+from jaxflow.data.host.workers import Abandoned, reading, turns_for
 
 _SPAN_BYTES = 2**24
+_FIRST_BATCH, _MAX_GROWTH = 8, 8
 
 
 class Objects(Step):
@@ -22,25 +26,28 @@ class Objects(Step):
 
     def __init__(self, source: Any, threads: int) -> None:
         super().__init__(f"the {type(source).__name__}", threads)
-        self.source, self.turns = source, threading.Semaphore(threads)
+        self.source, self.turns = source, turns_for(threads)
         self.lends_values = type(source) in (list, tuple, range)  # These never fill a buffer again.
         self.is_free = self.lends_values
 
     def __reduce__(self) -> Any:
         return type(self), (self.source, self.threads)
 
-    def evaluate(self, records: Records) -> list[Any]:
-        """A payload is a row number, or the value in a tuple if `read_batch` has found that."""
-        source, items, pool = self.source, [], reading.pool
+    def values(self, records: Records, inputs: Sequence[Values]) -> Values:
+        """A payload is a row number."""
         if self.lends_values:
             with contextlib.suppress(IndexError):  # It has shrunk. Reading each will show where.
-                return [source[index] for index in records.payloads]
-        with self.turns:
-            for index in records.payloads:
-                if pool.is_closed:
-                    raise Abandoned
-                items.append(index[0] if type(index) is tuple else self._item(index))
-        return items
+                return [self.source[index] for index in records.payloads]
+        return self._items(records.payloads)
+
+    def _items(self, indices: list[int]) -> Iterator[Any]:
+        pool = reading.pool
+        for index in indices:
+            if pool.is_closed:
+                raise Abandoned
+            with self.turns:
+                item = self._item(index)
+            yield item
 
     def _item(self, index: int, tries: int = 2) -> Any:
         try:
@@ -52,17 +59,30 @@ class Objects(Step):
 class Batches(Objects):
     """A source with `__getitems__`, as PyTorch and ArrayRecord name it."""
 
-    sees_batches = True
+    reads_batches = sees_batches = True
+    _batch_length = _FIRST_BATCH
 
     def read_batch(self, indices: list[int]) -> list[Any] | None:
         with self.turns, contextlib.suppress(Exception):  # Reading one at a time will show where.
-            items = list(map(copying.own_copy, self.source.__getitems__(indices)))
+            items, nbytes = copying.measured_copies(self.source.__getitems__(indices))
+            # Sizes show only once records are read, so batches start short and follow them.
+            longest = _MAX_GROWTH * max(len(indices), self._batch_length // _MAX_GROWTH, 1)
+            self._batch_length = block_length(BLOCK_BYTES, nbytes // len(indices), longest)
             return items if len(items) == len(indices) else None
         return None
+
+    def batch_length(self) -> int:
+        return max(self._batch_length, 2 * (self.threads or 1))
 
 
 class Store(Objects):
     """An array in HDF5, Zarr or the like, where a slice costs little more than a row."""
+
+    reads_arrays = reads_batches = True
+
+    def batch_length(self) -> int:
+        row_bytes = math.prod(self.source.shape[1:]) * self.source.dtype.itemsize
+        return block_length(BLOCK_BYTES, row_bytes, MAX_COUNT)
 
     def read_into(self, starts: Array, run: int, columns: list[Array]) -> bool:
         try:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from jaxflow.data.core.records import Step
+from jaxflow.data.host.steps import Step
 from jaxflow.data.host.workers import Pool
 
 _CORES = max(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 2)
@@ -15,7 +15,6 @@ _MAX_THREADS = max(32, _CORES)
 _LEVELS = sorted({1, _CORES, min(4 * _CORES, _MAX_THREADS), _MAX_THREADS})
 _CHEAP_SECONDS = 2e-5  # Handing such a record to a thread costs more than it does.
 _SLICE_SECONDS, _REMOTE_SLICE_SECONDS = 1e-3, 2e-2
-_MAX_SLICE = 256
 
 
 class Sharing:
@@ -30,15 +29,21 @@ class Sharing:
         self._trial: tuple[int, float] | None = None
         """While another level is tried: the one before, and its seconds for each record."""
         self._blocks, self._next_trial, self._trials = 0, 1, 0
+        self.lock = threading.RLock()
+        """For callers that must not share out the same records twice at once."""
 
-    def run(self, work: Callable[[int, int], int], size: int, pool: Pool) -> int:
-        """Calls `work(start, stop)` over `range(size)`, until one returns less than its `stop`.
+    def run(
+        self, work: Callable[[int, int], int], first: int, end: int, longest: int, pool: Pool
+    ) -> int:
+        """Calls `work(start, stop)` over `range(first, end)`, until one returns less than `stop`.
 
-        Returns the lowest such result, or `size`.
+        Returns the lowest such result, or `end`. No slice is longer than `longest`.
         """
+        size = end - first
         threads = min(max(_LEVELS[self._level] if self._adapts else 1, self._at_least), size)
-        longest = _MAX_SLICE if threads == 1 else min(-(-size // (2 * threads)), _MAX_SLICE)
-        lock, begun, end, latencies = threading.Lock(), 0, size, list[float]()
+        if threads > 1:
+            longest = min(-(-size // (2 * threads)), longest)
+        lock, begun, latencies = threading.Lock(), first, list[float]()
 
         def worker() -> float:
             nonlocal begun, end
@@ -64,7 +69,7 @@ class Sharing:
             with pool.outside_jax():
                 cpu += sum(x.result() for x in helpers if x and not x.cancel())
         finally:
-            begun = size
+            begun = first + size
         if latencies:
             self._latency = sorted(latencies)[(len(latencies) - 1) // 2]
             self._learn(size, time.perf_counter() - began, cpu)

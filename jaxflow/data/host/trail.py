@@ -49,20 +49,23 @@ class Seen(NamedTuple):
 class Trail:
     def __init__(self) -> None:
         self._digests: list[Digests] = []
-        self._reading: int | None = None
+        self._next_role = Role.NEW_DATA
         self._varies = self._is_divided = False
         self.reach = 0
         """How many items have been seen."""
 
     def expect_changes(self) -> None:
-        self._reading, self._varies = None, False
+        self._next_role, self._varies = Role.NEW_DATA, False
 
-    def role(self, reading: int) -> Role:
-        """That of a pass which opens now. `reading` counts the starts of the dataset."""
-        before, self._reading = self._reading, reading
-        if before is None:
-            return Role.NEW_DATA
-        return Role.LATER if before == reading else Role.FIRST
+    def begin_pass(self) -> None:
+        """The dataset is read from its start again."""
+        if self._next_role is Role.LATER:
+            self._next_role = Role.FIRST
+
+    def role(self) -> Role:
+        """That of a pass which opens now."""
+        role, self._next_role = self._next_role, Role.LATER
+        return role
 
     def is_part(self, use: Use, role: Role) -> bool:
         """Whether a pass that opens now must have the items of those before it."""

@@ -1,9 +1,8 @@
-"""Background threads that last as long as a reading, and how much to ask of them at a time."""
+"""Background threads that last as long as a reading."""
 
 import atexit
 import contextlib
 import functools
-import math
 import queue
 import threading
 import time
@@ -13,13 +12,9 @@ from typing import Any, Self, TypeVar
 
 import jax
 
-from jaxflow.data.core.budget import BLOCK_BYTES
-
 T = TypeVar("T")
 
 _JOIN_SECONDS = 1.0
-_BLOCK_SECONDS = 0.03
-_WAVES = 8  # Threads idle at the end of a block, so each should get several records.
 
 
 class Abandoned(BaseException):
@@ -32,8 +27,8 @@ class Pool:
     They are daemons, since a read that never returns must not keep the interpreter alive.
     """
 
-    def __init__(self, reads_ahead: bool = False) -> None:
-        self.reads_ahead, self.is_closed = reads_ahead, False
+    def __init__(self) -> None:
+        self.is_closed = False
         self.latency = 0.0
         """The seconds that one record took, when threads last shared some."""
         self._tasks = queue.SimpleQueue[Any]()
@@ -130,33 +125,22 @@ class Pool:
         self.close()
 
 
+def turns_for(threads: int) -> "threading.Lock | threading.Semaphore":
+    """Lets that many in at once. It is taken for each record, and a lock is ten times as quick."""
+    return threading.Lock() if threads == 1 else threading.Semaphore(threads)
+
+
 class _Reading(threading.local):
     pool = Pool()
     """The one that this thread is collating for, if closing it should stop the work."""
 
+    @contextlib.contextmanager
+    def for_pool(self, pool: Pool) -> Iterator[None]:
+        outer, self.pool = self.pool, pool
+        try:
+            yield
+        finally:
+            self.pool = outer
+
 
 reading = _Reading()
-
-
-def ahead(items: Iterator[T], pool: Pool) -> Iterator[T]:
-    """The same items. Each is made on the pool while the one before is used."""
-    coming = pool.submit(next, items, None)
-    while coming and (item := coming.result()) is not None:
-        coming = pool.submit(next, items, None)
-        yield item
-
-
-class Pace:
-    """The length of the next block: long enough to be cheap, and short enough to come soon."""
-
-    def __init__(self, limit: int, fixed: int | None = None) -> None:
-        self.limit, self.is_fixed = limit, fixed is not None
-        self.length = min(fixed or 1, limit)
-
-    def update(self, pool: Pool, count: int, seconds: float, nbytes: int = 0) -> None:
-        """After reading `count` elements took that long, and that many bytes."""
-        if not self.is_fixed:
-            target = max(_BLOCK_SECONDS, _WAVES * pool.latency)
-            share = max(seconds / target, nbytes / (2 * BLOCK_BYTES), 1 / 8)
-            # Powers of two keep it steady, and tend to be multiples of the number of threads.
-            self.length = min(2 ** max(round(math.log2(max(count, 1) / share)), 0), self.limit)

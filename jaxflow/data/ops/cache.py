@@ -19,6 +19,7 @@ from jaxflow.data.core.stream import Pipeline, indexed_only
 from jaxflow.data.handles.rebatching import one_for_one
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
+from jaxflow.data.host.loading import calling_back
 from jaxflow.data.ops.shared.boundaries import NoSegments, with_segments
 from jaxflow.data.ops.shared.origins import Cached, index_arithmetic
 from jaxflow.data.ops.sources import Arrays, OnDevice, digest_words
@@ -49,7 +50,7 @@ def _cache(upstream: Operator, to_arrays: Callable[[Operator], Element]) -> Oper
         meta = derive("cache", [upstream], loses=Lineage.ON_HOST | Lineage.ONE_BY_ONE)
         has_keys = any(map(is_key, jax.tree.leaves(meta.spec.tree())))
         if Lineage.ON_HOST not in upstream.meta.lineage or is_tracing() or has_keys:
-            rows = _compute_all(upstream)
+            rows = _compute_all(calling_back(upstream))
         else:
             rows = jax.device_put(to_arrays(upstream))
         digest = digest_words(_fingerprint(upstream, Arrays(meta, rows)))

@@ -13,7 +13,6 @@ from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Plan, Request, Unary
 from jaxflow.data.core.metadata import derive, nodes_of
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, in_turns
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.stream import (
     Pipeline,
@@ -27,6 +26,8 @@ from jaxflow.data.core.stream import (
 )
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.recipe import Built, stage
+from jaxflow.data.host.combining import in_turns
+from jaxflow.data.host.drawing import Draw, Drawn
 from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind, stacked
 
 

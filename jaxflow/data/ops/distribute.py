@@ -18,6 +18,7 @@ from jaxflow.data.core.spec import Array, Element
 from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream
 from jaxflow.data.core.wide import u64
 from jaxflow.data.ops.batch import Batch
+from jaxflow.data.ops.pack import own_rows
 
 Axes = tuple[Any, ...]
 """The mesh axes that share out axis 0."""
@@ -43,6 +44,7 @@ class LocalSlice(Unary):
 
     part: Any
     parts: int = static()
+    moves_rows = False
 
     def assemble(self, plan: Plan, axes: int) -> Element:
         def own(array: jax.Array) -> jax.Array:
@@ -59,7 +61,7 @@ def _local_part(operator: Operator, part: Any, parts: int) -> Operator:
     if isinstance(operator, Batch):
         fields = operator.meta, operator.upstream, operator.batch_size, operator.padded
         return LocalBatch(*fields, part, parts)
-    if operator.passes_records:
+    if operator.passes_elements:
         return map_inputs(lambda upstream: _local_part(upstream, part, parts), operator)
     return LocalSlice(operator.meta, operator, part, parts)
 
@@ -187,6 +189,10 @@ class StreamDistribute(Chained):
             out_specs=jax.P(),
             check_vma=False,
         )(self.upstream, state, epoch, requested)
+
+    def with_own_rows_only(self) -> Stream | None:
+        """Its input, with the rows of other processes left unread, if that can be done."""
+        return own_rows.only(self.upstream, self.layout)
 
     def delivered(self, element: Element) -> Element:
         return jax.tree.map(lambda array: laid_out(array, self.layout), element)

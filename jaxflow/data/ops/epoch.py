@@ -6,18 +6,19 @@ import jax
 
 from jaxflow.data.core import leaks, wide
 from jaxflow.data.core.arguments import integer_scalar
-from jaxflow.data.core.indexed import Plan, Request, Unary
+from jaxflow.data.core.indexed import Plan, Reordering, Request
 from jaxflow.data.core.metadata import Lineage, derive
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.records import Draw
 from jaxflow.data.core.stream import Chained, Pipeline, Pulled, Stream, derive_stream
 from jaxflow.data.handles.rebatching import one_for_one
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
+from jaxflow.data.host.drawing import Draw
+from jaxflow.data.host.nodes import RecordStream, records_from
 
 
 @pytree
-class Epoch(Unary):
+class Epoch(Reordering):
     number: jax.Array
     varying = ("number",)
 
@@ -30,15 +31,15 @@ class Epoch(Unary):
 
 
 @pytree
-class StreamEpoch(Chained):
+class StreamEpoch(RecordStream, Chained):
     number: jax.Array
-    passes_records = True
+    passes_elements = True
 
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         return self.upstream.pull(state, self.number, requested, capacity)
 
     def records(self, state: Any, epoch: int) -> Draw:
-        return self.upstream.records(state, wide.int_of(self.number))
+        return records_from(self.upstream, state, wide.int_of(self.number))
 
 
 def build(upstream: Pipeline, n: Any) -> Built:

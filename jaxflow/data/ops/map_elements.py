@@ -21,7 +21,7 @@ from jaxflow.data.ops.shared.functions import mapped
 @pytree
 class Map(Unary):
     function: Function
-    varying = ()
+    moves_rows, varying = False, ()
 
     def assemble(self, plan: Plan, axes: int) -> Element:
         return self.function.over(axes, self.upstream.assemble(plan, axes))
@@ -30,6 +30,7 @@ class Map(Unary):
 @pytree
 class StreamMap(Chained):
     function: Function
+    moves_rows = False
 
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         pulled = self.upstream.pull(state, epoch, requested, capacity)

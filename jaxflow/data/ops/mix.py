@@ -12,8 +12,7 @@ from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Plan, Request, lost_by
 from jaxflow.data.core.metadata import derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, draw_all, in_turns
-from jaxflow.data.core.schedules import Schedule
+from jaxflow.data.core.schedules import Schedule, Scheduled
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.stream import (
     Pipeline,
@@ -30,13 +29,15 @@ from jaxflow.data.core.stream import (
 )
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.recipe import Built, stage
+from jaxflow.data.host.combining import in_turns
+from jaxflow.data.host.drawing import Draw, Drawn, draw_all
 from jaxflow.data.ops.shared.joining import Choice, Joined, common_element, of_one_kind, stacked
 
 _MAX_DRAWN = 128  # The sizes of records are known only once they are drawn.
 
 
 @pytree
-class Mix(Choice):
+class Mix(Scheduled, Choice):
     schedule: Schedule
 
     def locate(self, request: Request) -> Plan:
@@ -52,7 +53,7 @@ class Mix(Choice):
 
 
 @pytree
-class StreamMix(Joined):
+class StreamMix(Scheduled, Joined):
     """The state is the position, and then each input's, after the format's unused counts."""
 
     schedule: Schedule

@@ -18,8 +18,9 @@ from jaxflow.data.core.stream import Pipeline, iota, require_buffer
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
 from jaxflow.data.host.documents import Padding, padded_spec
+from jaxflow.data.host.nodes import decoder_of
 from jaxflow.data.ops import map_elements, ragged
-from jaxflow.data.ops.host_map import HostMap, RecordMap
+from jaxflow.data.ops.host_map import HostMap, StreamHostMap
 from jaxflow.data.ops.shared.documents import located
 
 
@@ -30,6 +31,7 @@ class Pad(Unary):
     length: int = static()
     token: Spec = static()
     truncates: bool = static()
+    moves_rows = False
 
     def assemble(self, plan: Plan, axes: int) -> Element:
         documents = ragged.documents(self.upstream, self.upstream.assemble(plan, axes))
@@ -78,10 +80,10 @@ def build(pipeline: Pipeline, length: Any, too_long: Any) -> Built:
     )
     if not is_on_host:
         return Pad(meta, upstream, length, token, too_long == "truncate"), last
-    step: Any = Padding(upstream.decoder, token, length, too_long)
+    step = Padding(decoder_of(upstream), token, length, too_long)
     if isinstance(upstream, Operator):
         return HostMap(meta, upstream, step, None), last
-    return RecordMap(meta, upstream.source_info, upstream, step, None, True), last
+    return StreamHostMap(meta, upstream.source_info, upstream, step, None), last
 
 
 declare("pad", Trait.READS_RECORDS)

@@ -12,15 +12,18 @@ import numpy as np
 from jaxflow._elementwise import row
 from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.documents import MAX_LENGTH
-from jaxflow.data.core.indexed import Operator, Plan, Request, Source
+from jaxflow.data.core.indexed import Operator, Plan, Request
 from jaxflow.data.core.masked import Masked
 from jaxflow.data.core.metadata import Lineage, Node, map_inputs, nodes_of, require_decoded
 from jaxflow.data.core.placing import is_in_host_memory
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import gather, iota, scatter, tree_select
+from jaxflow.data.handles.fingerprints import SampledSource
 from jaxflow.data.host.documents import DeviceSpans, Spans
-from jaxflow.data.host.loading import SCALAR, HostSource
+from jaxflow.data.host.loading import HostSource
+from jaxflow.data.host.nodes import HasHostForm
+from jaxflow.data.host.ports import SCALAR
 from jaxflow.data.ops.shared import bits
 
 _MAX_SOURCES = 4  # Each token is looked up in all of them, so more are quicker on the host.
@@ -35,7 +38,7 @@ class Extent(NamedTuple):
 
 
 @pytree
-class Ragged(Source):
+class Ragged(HasHostForm, SampledSource):
     """Users cannot read it. For `pack` and `pad`, its elements are `Extent`s."""
 
     values: Element
@@ -50,15 +53,18 @@ class Ragged(Source):
         start, end = (gather(jnp.asarray(self.offsets), index) for index in (plan, plan + 1))
         return Extent(start, end - start, jnp.full_like(start, self.number))
 
-    @functools.cached_property
     def on_host(self) -> HostSource:
+        return self._on_host
+
+    @functools.cached_property
+    def _on_host(self) -> HostSource:
         meta = self.meta._replace(lineage=self.meta.lineage | Lineage.ON_HOST)
         spans = Spans if all(map(is_in_host_memory, jax.tree.leaves(self.values))) else DeviceSpans
         return HostSource(meta, spans(self.values, self.offsets), identity=self.identity)
 
-    def fingerprint(self, reread: bool = False) -> str | None:
+    def fingerprint(self) -> str | None:
         is_readable = all(map(is_concrete, jax.tree.leaves(self)))
-        return self.on_host.fingerprint() if is_readable else None
+        return self._on_host.fingerprint() if is_readable else None
 
 
 def _store(source: Ragged) -> tuple[int, ...]:
@@ -71,7 +77,7 @@ def as_extents(pipeline: Node) -> Operator | None:
     nodes = nodes_of(pipeline)
     sources = {_store(node): None for node in nodes if isinstance(node, Ragged)}
     picks = all(
-        isinstance(x, Ragged) or (isinstance(x, Operator) and x.passes_records) for x in nodes
+        isinstance(x, Ragged) or (isinstance(x, Operator) and x.passes_elements) for x in nodes
     )
     if not (picks and sources and len({node.meta.spec for node in nodes}) == 1):
         return None

@@ -43,7 +43,7 @@ class StreamRandomMap(Stateful):
 
     function: Function
     key: jax.Array
-    has_row_counters = False
+    has_row_counters = moves_rows = False
 
     def start(self) -> Any:
         return wide.zero(), self.upstream.start()

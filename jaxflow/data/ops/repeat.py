@@ -9,10 +9,9 @@ from jaxflow._loop import loop
 from jaxflow.data.core import hashing, leaks, wide
 from jaxflow.data.core.arguments import MAX_COUNT, whole_number
 from jaxflow.data.core.faults import Fault
-from jaxflow.data.core.indexed import Plan, Request, Unary
+from jaxflow.data.core.indexed import Plan, Reordering, Request
 from jaxflow.data.core.metadata import Lineage, Mark, Metadata, derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, Records
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.stream import (
     Pipeline,
@@ -34,6 +33,9 @@ from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.rebatching import Edit
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
+from jaxflow.data.host.drawing import Draw, Drawn
+from jaxflow.data.host.nodes import RecordStream, records_from
+from jaxflow.data.host.steps import Records
 
 EMPTY_PASSES = 100
 """How many in a row end an endless repeat, if another pass could give other elements."""
@@ -43,7 +45,7 @@ _PASS_READS = 64  # However short, a pass takes as long as reading this many ele
 
 
 @pytree
-class Repeat(Unary):
+class Repeat(Reordering):
     count: int | None = static()
     varying = ()
 
@@ -66,7 +68,7 @@ def pass_number(epoch: Any, count: int | None, passes: Any) -> Any:
 
 
 @pytree
-class StreamRepeat(Stateful):
+class StreamRepeat(RecordStream, Stateful):
     """The state is the pass, how many passes have ended since an element, and the input's."""
 
     count: int | None = static()
@@ -117,7 +119,7 @@ class StreamRepeat(Stateful):
         """How many empty passes end it. Finitely many passes that differ are all tried."""
         return 1 if not varies(self) else EMPTY_PASSES if self.count is None else 2**31 - 2
 
-    passes_records = True
+    passes_elements = True
 
     def records(self, state: Any, epoch: int) -> Draw:
         passes, empty_passes, first = count_of(state[0]), int(state[1]), state[2]
@@ -130,7 +132,7 @@ class StreamRepeat(Stateful):
             if inner is None:
                 with wide.arithmetic():
                     number = int(pass_number(u64(epoch), self.count, u64(passes)))
-                inner = self.upstream.records(first, number)
+                inner = records_from(self.upstream, first, number)
             drawn, done = inner(count), passes
             empty_passes *= not drawn.size
             if drawn.stop == Fault.NONE:

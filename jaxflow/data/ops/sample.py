@@ -9,7 +9,7 @@ from jaxflow.data.core import alias_table, hashing, index_tables, wide
 from jaxflow.data.core.alias_table import AliasTable
 from jaxflow.data.core.arguments import MAX_COUNT, Key, flag, key_words
 from jaxflow.data.core.arrays import require_row_count
-from jaxflow.data.core.indexed import Operator, Plan, Request, Unary, lost_by
+from jaxflow.data.core.indexed import Operator, Plan, Reordering, Request, lost_by
 from jaxflow.data.core.metadata import Lineage, Mark, derive
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.segments import Segments
@@ -37,7 +37,7 @@ class Members:
 
 
 @pytree
-class Sample(Unary):
+class Sample(Reordering):
     key: jax.Array
     table: AliasTable | None
     members: Members | None

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxflow.data.core import index_tables, leaks
 from jaxflow.data.core.arrays import MAX_ROWS
-from jaxflow.data.core.indexed import Operator, Plan, Request, Unary
+from jaxflow.data.core.indexed import Operator, Plan, Reordering, Request
 from jaxflow.data.core.masked import poison_unless
 from jaxflow.data.core.metadata import Lineage, Metadata, derive, require_decoded
 from jaxflow.data.core.pytree import pytree, static
@@ -22,7 +22,7 @@ _USAGE = "Pass a list or array of integers, or a boolean for each element."
 
 
 @pytree
-class Select(Unary):
+class Select(Reordering):
     positions: index_tables.Column
     is_ascending: bool = static()
     is_distinct: bool = static()
@@ -50,6 +50,8 @@ class Select(Unary):
 @pytree
 class TracedSelect(Select):
     """Compiled code cannot refuse an index that is out of range, so that one gives poison."""
+
+    passes_elements = False
 
     def locate(self, request: Request) -> Plan:
         request, size, xp = request.each(), self.upstream.size, request.xp

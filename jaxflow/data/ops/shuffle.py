@@ -12,10 +12,9 @@ from jaxflow._loop import loop
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.arguments import Key, key_words, whole_number
 from jaxflow.data.core.faults import Fault
-from jaxflow.data.core.indexed import Operator, Plan, Request, Unary
-from jaxflow.data.core.metadata import Lineage, Node, derive
+from jaxflow.data.core.indexed import Operator, Plan, Reordering, Request
+from jaxflow.data.core.metadata import Lineage, derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, Records
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Array, Element
 from jaxflow.data.core.stream import (
@@ -23,6 +22,7 @@ from jaxflow.data.core.stream import (
     Pulled,
     Reached,
     Stateful,
+    Stream,
     changed_if,
     count_of,
     derive_stream,
@@ -38,6 +38,10 @@ from jaxflow.data.core.stream import (
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
+from jaxflow.data.host.boundary import HostStream
+from jaxflow.data.host.drawing import Draw, Drawn
+from jaxflow.data.host.nodes import HasHostForm, records_from
+from jaxflow.data.host.steps import Records
 from jaxflow.data.ops.shared.in_order import as_stream
 from jaxflow.data.ops.shared.permuting import permuted
 
@@ -46,7 +50,7 @@ _MAX_DRAWN = 4096
 
 
 @pytree
-class Shuffle(Unary):
+class Shuffle(Reordering):
     key: jax.Array
     grid: hashing.Grid
     varying = "key", "grid"
@@ -69,10 +73,7 @@ class Buffered(Stateful):
 
     key: jax.Array
     buffer_size: int = static()
-    passes_records = True
-
-    def over_records(self) -> Node:
-        return RecordBuffer(self.meta, self.source_info, self.upstream, self.key, self.buffer_size)
+    passes_elements = True
 
     def slots(self, epoch: Any, first: Any, count: int, xp: Any = jnp) -> Any:
         """Where that many arrivals go, once `first` have been exchanged."""
@@ -115,12 +116,15 @@ class _Exchange(NamedTuple):
 
 
 @pytree
-class ArrayBuffer(Buffered):
+class ArrayBuffer(HasHostForm, Buffered):
     """The state holds the elements.
 
     XLA copies an array for a read that could come after a write to it. So the buffer is read only
     at the end of a loop's turn, and written at the start of the next or after the loop.
     """
+
+    def on_host(self) -> Stream:
+        return RecordBuffer(self.meta, self.source_info, self.upstream, self.key, self.buffer_size)
 
     def start(self) -> Any:
         rows = self.blank(self.buffer_size)
@@ -187,7 +191,7 @@ class ArrayBuffer(Buffered):
 
 
 @pytree
-class RecordBuffer(Buffered):
+class RecordBuffer(HostStream, Buffered):
     """Holds undecoded records on the host, and only positions in its state.
 
     That is the count given, and then a point in the input since which every slot has been filled:
@@ -196,12 +200,6 @@ class RecordBuffer(Buffered):
 
     def start(self) -> Any:
         return wide.zero(), wide.zero(), self.upstream.start()
-
-    def over_records(self) -> Node:
-        return self
-
-    def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
-        raise NotImplementedError("only a host_map reads it")
 
     def records(self, state: Any, epoch: int) -> Draw:
         return _Shuffling(self, state, epoch).draw
@@ -228,7 +226,7 @@ class _Shuffling:
         self._buffer, self._size, self._epoch = buffer, buffer.buffer_size, wide.words_of(epoch)
         self._given, self._arrived = count_of(state[0]), count_of(state[1])
         self._replay_from = self._next_replay_from = self._arrived, state[2]
-        self._inner: Draw | None = buffer.upstream.records(state[2], epoch)
+        self._inner: Draw | None = records_from(buffer.upstream, state[2], epoch)
         self._payloads, self._positions = list[Any]([None] * self._size), [0] * self._size
         self._is_stale = np.ones(self._size, bool)
         """Whether each slot is still as it was at the next point to replay from."""

@@ -12,12 +12,13 @@ from jaxflow._elementwise import is_key, without_key_type
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import sampling, wide
 from jaxflow.data.core.arrays import is_concrete
-from jaxflow.data.core.indexed import Operator, Padding, Plan, Request, Source, Unary, only_reorders
+from jaxflow.data.core.indexed import Operator, Padding, Plan, Request, Source
 from jaxflow.data.core.metadata import Metadata
 from jaxflow.data.core.placing import is_in_host_memory, no_mesh, on_one_device, to_host
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.data.core.wide import u64
+from jaxflow.data.handles.fingerprints import SampledSource
 
 _SLOW_WIDTHS, _MAX_FLATTENED = range(5, 64), 4096
 
@@ -41,7 +42,7 @@ class Rows:
 
 
 @pytree
-class OnDevice(Source):
+class OnDevice(SampledSource):
     """A source whose rows are held in arrays."""
 
     @property
@@ -63,7 +64,7 @@ class Fingerprinted(OnDevice):
     digest: jax.Array
     """The `fingerprint` of those, from `digest_words`."""
 
-    def fingerprint(self, reread: bool = False) -> str | None:
+    def fingerprint(self) -> str | None:
         number = wide.int_of(self.digest) if is_concrete(self.digest) else 0
         return f"{number:016x}" if number else None
 
@@ -86,7 +87,7 @@ class Arrays(OnDevice):
             )
         return jax.tree.map(lambda array: read(array, plan), self.tree)
 
-    def fingerprint(self, reread: bool = False) -> str | None:
+    def fingerprint(self) -> str | None:
         return self._digest
 
     @property
@@ -155,7 +156,7 @@ class Range(Source):
 
 def stored_rows(operator: Any) -> Element | None:
     """A NumPy copy of the rows, with nothing compiled, if the pipeline leaves them as they are."""
-    while only_reorders(operator) and type(operator).locate is Unary.locate:
+    while operator.passes_elements and not operator.moves_rows:
         operator = operator.upstream
     return jax.tree.map(np.array, operator.tree) if isinstance(operator, Arrays) else None
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxflow.data.core import hashing
 from jaxflow.data.core.arguments import Key, key_words, reals, whole_number
 from jaxflow.data.core.index_tables import Integers
-from jaxflow.data.core.indexed import Operator, Plan, Request, Unary, segments_for
+from jaxflow.data.core.indexed import Operator, Plan, Reordering, Request, segments_for
 from jaxflow.data.core.metadata import Lineage, derive
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.segments import BoundariesLost, Segments
@@ -41,7 +41,7 @@ _REFUSALS = {
 
 
 @pytree
-class FixedPermutation(Unary):
+class FixedPermutation(Reordering):
     """One permutation, the same in every epoch."""
 
     key: jax.Array
@@ -58,7 +58,7 @@ class FixedPermutation(Unary):
 
 
 @pytree
-class SegmentSlices(Unary):
+class SegmentSlices(Reordering):
     """A stretch out of each segment. `with_segments` records the boundaries between them."""
 
     placement: Placement

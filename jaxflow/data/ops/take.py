@@ -11,18 +11,19 @@ from jaxflow.data.core.budget import BLOCK_BYTES
 from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.metadata import ENDLESS_REMEDY, derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, draw_all
 from jaxflow.data.core.stream import Pipeline, Pulled, Stateful, Stream, count_of, derive_stream
 from jaxflow.data.handles.rebatching import Edit, one_for_one
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
+from jaxflow.data.host.drawing import Draw, Drawn, draw_all
 from jaxflow.data.host.iterable import used_as
+from jaxflow.data.host.nodes import RecordStream, records_from
 from jaxflow.data.host.trail import Use
 from jaxflow.data.ops.shared.slices import Slice
 
 
 @pytree
-class Take(Stateful):
+class Take(RecordStream, Stateful):
     """The state is the position, and then the input's."""
 
     count: int = static()
@@ -36,10 +37,10 @@ class Take(Stateful):
         pulled = self.upstream.pull(state[1], epoch, requested, capacity)
         return pulled._replace(state=(wide.plus(state[0], pulled.count), pulled.state))
 
-    passes_records = True
+    passes_elements = True
 
     def records(self, state: Any, epoch: int) -> Draw:
-        position, inner = count_of(state[0]), self.upstream.records(state[1], epoch)
+        position, inner = count_of(state[0]), records_from(self.upstream, state[1], epoch)
 
         def draw(count: int) -> Drawn:
             nonlocal position

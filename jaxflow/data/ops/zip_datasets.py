@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +14,25 @@ from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Operator, Plan, Request
 from jaxflow.data.core.metadata import ENDLESS_REMEDY, derive
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.records import Draw, Drawn, Records, Step, Zipping, draw_all, zipped
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Pipeline, Pulled, Stream, derive_stream
 from jaxflow.data.handles.rebatching import Edit
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import declare
+from jaxflow.data.host.boundary import PlacesItself
+from jaxflow.data.host.combining import Zipping, zipped
+from jaxflow.data.host.drawing import Draw, Drawn, draw_all
+from jaxflow.data.host.nodes import RecordOperator, decoder_of, records_at
+from jaxflow.data.host.ports import Ports
+from jaxflow.data.host.steps import Records, Step
+from jaxflow.data.host.views import draws_in_step
+from jaxflow.data.ops.shared.joined_views import placed_with_views
 from jaxflow.data.ops.shared.joining import Joined, of_one_kind
 
 
 @pytree
-class Zip(Operator):
+class Zip(RecordOperator):
     inputs: tuple[Operator, ...]
 
     def locate(self, request: Request) -> Plan:
@@ -40,18 +47,23 @@ class Zip(Operator):
     def segments(self) -> Segments:
         return segments.overlay([operator.segments() for operator in self.inputs], self.size)
 
-    passes_records = True
+    passes_elements = True
 
     def records(self, plan: Plan) -> Records:
-        return zipped([x.records(part) for x, part in zip(self.inputs, plan, strict=True)])
+        return zipped([records_at(x, part) for x, part in zip(self.inputs, plan, strict=True)])
 
     @property
     def decoder(self) -> Step:
-        return Zipping([each.decoder for each in self.inputs])
+        return Zipping(list(map(decoder_of, self.inputs)))
 
 
 @pytree
-class StreamZip(Joined):
+class StreamZip(PlacesItself, Joined):
+    zips_inputs = True
+
+    def placed(self, ports: Ports) -> Stream:
+        return placed_with_views(self, ports, _indexed_zip)
+
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         parts = [
             x.pull(own, epoch, requested, capacity)
@@ -67,7 +79,7 @@ class StreamZip(Joined):
         return Pulled(tuple(p.block for p in parts), count, [p.state for p in parts], fault)
 
     def records(self, state: Any, epoch: int) -> Draw:
-        draws = self.draws(state, epoch)
+        draws = draws_in_step(self.inputs, state, epoch)
         finite = [n for n, each in enumerate(self.inputs) if not each.meta.endless]
         lead, stops = min(finite, default=0), dict[int, Any]()
 
@@ -97,7 +109,7 @@ class StreamZip(Joined):
 
     @property
     def decoder(self) -> Step:
-        return Zipping([each.decoder for each in self.inputs])
+        return Zipping(list(map(decoder_of, self.inputs)))
 
     def counters(self, state: Any) -> Iterator[Any]:
         """Its inputs keep in step, and the first of `enumerate` may count batches."""
@@ -132,6 +144,10 @@ def side_by_side(verb: str, pipelines: Sequence[Pipeline]) -> Pipeline:
             f"needed. {ENDLESS_REMEDY}"
         )
     return Zip(derive(verb, inputs, **changes), inputs)
+
+
+def _indexed_zip(inputs: Sequence[Operator]) -> Operator:
+    return cast(Operator, side_by_side("zip", inputs))
 
 
 def _rebatched(change: Edit, position: int) -> int:

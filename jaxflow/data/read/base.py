@@ -140,6 +140,14 @@ class Reader(abc.ABC):
         """The part that the device runs, when Python is in charge."""
         return self
 
+    def begin(self, first_state: Any) -> None:
+        """Python is about to read an element from this array of a state that is at the start.
+
+        That begins a new pass, unless the last one began from the very same state: `done` and the
+        `next` that follows must see one element.
+        """
+        return None
+
     def cursor(self, verb: str, state: AnyState, end: int | None) -> Cursor:
         """Reads for `fold` or `run`, up to the position `end` at most."""
         return Cursor(verb, self, state)

@@ -57,6 +57,7 @@ def blocks(
     """How many elements each block has, and its leaves."""
     reader, done = cast(StreamReader, reader_for(as_stream(pipeline), sharding)), 0
     state, count = reader.start(), (capacity := reader.capacity(BLOCK_BYTES, _MAX_BLOCK))
+    reader.begin(state.position)
     while count == capacity and done < pipeline.size:
         block, count, state = reader.pull(state, capacity, capacity)
         reader.raise_faults(verb, state)

@@ -16,9 +16,10 @@ from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import int32, step_through
-from jaxflow.data.host.collating import cache_of, steps_of
-from jaxflow.data.host.streams import Usage
-from jaxflow.data.host.workers import Pace, Pool, ahead
+from jaxflow.data.host.cache import Cache
+from jaxflow.data.host.loader import Loader, Pace, begin_reading, cache_of
+from jaxflow.data.host.nodes import steps_of
+from jaxflow.data.host.staged import Usage
 from jaxflow.data.read.agreement import require_agreement
 from jaxflow.data.read.base import AnyState, Block, Reader, Ready, element_of, elements_of
 from jaxflow.data.read.cursor import Cursor, Loop
@@ -52,7 +53,7 @@ class HostReader(Reader):
 
     @abc.abstractmethod
     def load(
-        self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
+        self, state: Any, position: int, count: int, capacity: int, loader: Loader, usage: Usage
     ) -> HostBlock:
         """Up to `count` elements from a state at `position`."""
 
@@ -67,13 +68,17 @@ class HostReader(Reader):
             self.pipeline.sharding is not None and not self.pipeline.sharding.is_fully_addressable
         )
 
-    def forget(self, everything: bool) -> None:
-        for step in steps_of(self.pipeline):
-            cache_of(step).forget(everything)
+    @functools.cached_property
+    def cache(self) -> Cache:
+        return cache_of(self.pipeline)
 
-    def start(self) -> AnyState:
-        self.forget(everything=True)
-        return super().start()  # type: ignore[safe-super]
+    def begin(self, first_state: Any) -> None:
+        if first_state is not self.cache.first_state:
+            begin_reading(steps_of(self.pipeline), is_at_start=True)
+            self.cache.first_state = first_state
+
+    def forget_failures(self) -> None:
+        begin_reading(steps_of(self.pipeline), is_at_start=False)
 
     def next(self, state: AnyState) -> tuple[Element, AnyState]:
         return super().next(self._begun("next", state) if is_tracing() else state)
@@ -84,17 +89,16 @@ class HostReader(Reader):
         return super().fold(step, carry, self._begun("fold", state), steps, bound)
 
     def _begun(self, verb: str, state: AnyState) -> AnyState:
-        """Makes each call of compiled code `forget`, as Python does when it starts to read."""
+        """Makes each call of compiled code begin a reading, as a call from Python does."""
         self.require_state(verb, state)
         keeps_nothing = self.length is not None and self.pipeline.sharding is None
-        # Where each device or process calls back by itself, none may forget before the others.
+        # Where each device or process calls back by itself, none may begin before the others.
         if keeps_nothing or self.is_shared or jax.sharding.get_abstract_mesh().manual_axes:
             return state
-        caches = list(map(cache_of, steps_of(self.pipeline)))
+        steps = steps_of(self.pipeline)
 
         def begin(position: Any, failure: Any) -> Any:
-            for cache in caches:
-                cache.forget(everything=not np.asarray(position).any())
+            begin_reading(steps, is_at_start=not np.asarray(position).any())
             return position, failure
 
         # Every read depends on these two fields, and so comes after the call.
@@ -108,8 +112,10 @@ class HostReader(Reader):
         require_decoded("reading", self.pipeline.meta)
         if (position := self.position(verb, state)) == self.length:
             return None
-        with Pool() as pool:
-            block = self._agreed(verb, self.load(state, position, 1, 1, pool, Usage()))
+        if not position:
+            self.begin(state.position)
+        with Loader(self.cache) as loader:
+            block = self._agreed(verb, self.load(state, position, 1, 1, loader, Usage()))
         if block.count:
             return element_of(self.compiled, block.rows, int32()), block.state_after(1)
         if block.failure:
@@ -122,7 +128,7 @@ class HostReader(Reader):
         """Each is read while the one before is used. The threads last as long as this does."""
         require_decoded("reading", self.pipeline.meta)
         position = self.position(verb, state)
-        self.forget(everything=not position)
+        begin_reading(steps_of(self.pipeline), is_at_start=not position)
         end = min(x for x in (end, self.length, MAX_COUNT) if x is not None)
         capacity = self.block_capacity if position < end else 1
         pace = Pace(capacity, self.fixed_length() if position < end else None)
@@ -131,17 +137,17 @@ class HostReader(Reader):
         def read(state: AnyState, position: int) -> Iterator[HostBlock]:
             while position < end:
                 usage, count = Usage(), min(pace.length, end - position)
-                block = self.load(state, position, count, capacity, pool, usage)
+                block = self.load(state, position, count, capacity, loader, usage)
                 is_placed = self.pipeline.sharding is not None
                 yield block if is_placed else block._replace(rows=jax.device_put(block.rows))
                 if block.is_last:
                     return
-                pace.update(pool, count, usage.seconds, usage.nbytes)
+                pace.update(loader, count, usage.seconds, usage.nbytes)
                 position += count
                 state = None if self.length is not None else block.state_after(count)
 
-        with Pool(reads_ahead=True) as pool:
-            for block in ahead(read(state, position), pool):
+        with Loader(self.cache, reads_ahead=True) as loader:
+            for block in loader.ahead(read(state, position)):
                 yield self._agreed(verb, block)
                 if block.failure:
                     raise block.failure()

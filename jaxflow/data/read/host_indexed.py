@@ -17,13 +17,11 @@ from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
 from jaxflow.data.host import loading
-from jaxflow.data.host.arrow import ArrowRows
-from jaxflow.data.host.collating import steps_of
 from jaxflow.data.host.feeds import FIXED_RECORDS
-from jaxflow.data.host.files import Files
-from jaxflow.data.host.streams import Usage
-from jaxflow.data.host.workers import Pool
-from jaxflow.data.read.base import Reader
+from jaxflow.data.host.loader import Loader, begin_reading
+from jaxflow.data.host.nodes import steps_of
+from jaxflow.data.host.staged import Usage
+from jaxflow.data.read.base import Block, Reader
 from jaxflow.data.read.host import HostBlock, HostReader
 from jaxflow.data.read.indexed import IndexedReader, State
 from jaxflow.errors import ReadError
@@ -40,9 +38,10 @@ class IndexedHostReader(HostReader, IndexedReader):
 
     @functools.cached_property
     def block_capacity(self) -> int:
-        nbytes, size = _element_bytes(self.compiled), self.length
+        size = self.length
+        nbytes = max(_element_bytes(self.compiled), loading.passing_bytes(self.pipeline))
         capacity = block_length(BLOCK_BYTES, nbytes, min(size, MAX_BLOCK))
-        if all(isinstance(step, Files | ArrowRows) for step in steps_of(self.pipeline)):
+        if all(step.is_mapped for step in steps_of(self.pipeline)):
             return max(capacity, block_length(_SMALL_BYTES, nbytes, min(size, _MAX_SMALL_BLOCK)))
         return capacity
 
@@ -56,8 +55,11 @@ class IndexedHostReader(HostReader, IndexedReader):
         fields: Any = wide.words_of(position + count), np.False_
         return placed_for(self.pipeline, State(*fields))
 
+    def element(self, block: Block, place: Any) -> Element:
+        return IndexedReader(loading.calling_back(self.pipeline)).element(block, place)
+
     def element_at(self, index: int | jax.Array) -> Element:
-        self.forget(everything=True)
+        begin_reading(steps_of(self.pipeline), is_at_start=True)
         return super().element_at(index)
 
     @functools.cached_property
@@ -65,15 +67,15 @@ class IndexedHostReader(HostReader, IndexedReader):
         return loading.reads_rows_again(self.pipeline)
 
     def load(
-        self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
+        self, state: Any, position: int, count: int, capacity: int, loader: Loader, usage: Usage
     ) -> HostBlock:
         operator, began = self.pipeline, time.perf_counter()
         plans = self._eager.planner.plans(position, capacity)
         plans, good, error = loading.load(
-            operator, plans, count, pool, self._reads_rows_again, zeros=False
+            operator, plans, count, loader, self._reads_rows_again, zeros=False
         )
         usage.seconds += time.perf_counter() - began
-        pool.require_open()
+        loader.pool.require_open()
         if error is not None and self.is_shared:
             good = 0  # The other processes have not stopped here, and must not be met half way.
         rows = plans if operator.sharding is None else operator.placed(plans)
@@ -82,7 +84,7 @@ class IndexedHostReader(HostReader, IndexedReader):
         return HostBlock(rows, position, good, state_after, error is not None, failure)
 
     def _failure(self, error: ReadError, position: int) -> ReadError:
-        self.forget(everything=False)
+        self.forget_failures()
         error.add_note(f"The dataset has given {position:,} elements, and can resume from there.")
         return error
 
@@ -91,9 +93,9 @@ class IndexedHostReader(HostReader, IndexedReader):
             return None
         index = np.array(indices, u64)[:, None]
         plans = only_where(index < u64(self.length), planning.plan_at(self.pipeline, index))
-        with Pool() as pool:
+        with Loader(self.cache) as loader:
             plans, _, error = loading.load(
-                self.pipeline, plans, len(index), pool, self._reads_rows_again
+                self.pipeline, plans, len(index), loader, self._reads_rows_again
             )
         if error is not None:
             raise self._failure(error, min(indices))

@@ -16,11 +16,11 @@ from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.placing import dealt_out, placed_for
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.stream import Stream, int32
-from jaxflow.data.host.collating import recorded_error
-from jaxflow.data.host.streams import StagedStream, Usage, detached_stream
-from jaxflow.data.host.workers import Pool
+from jaxflow.data.host.boundary import placed, staged
+from jaxflow.data.host.loader import Loader, recorded_error
+from jaxflow.data.host.ports import Ports
+from jaxflow.data.host.staged import StagedStream, Usage
 from jaxflow.data.ops.distribute import distributed
-from jaxflow.data.read import own_rows
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import AnyState, Block, Reader
 from jaxflow.data.read.host import HostBlock, HostReader
@@ -36,21 +36,18 @@ class StreamHostReader(HostReader, StreamReader):
     @functools.cached_property
     def _staged(self) -> StagedStream:
         stream = self.pipeline
-        return StagedStream(
-            stream if stream.sharding is None else self._own_rows or stream.upstream
-        )
+        return staged(stream if stream.sharding is None else self._own_rows or stream.upstream)
 
     @functools.cached_property
     def _own_rows(self) -> Stream | None:
         """The stream with the rows of other processes left unread, if that can be done."""
-        stream = self.pipeline
-        return own_rows.only(stream.upstream, stream.sharding) if self.is_shared else None
+        return self.pipeline.with_own_rows_only() if self.is_shared else None
 
     @functools.cached_property
     def compiled(self) -> Reader:
         if is_tracing():  # Its arrays may be traced, and only its shapes are wanted.
-            return StreamReader(detached_stream(self.pipeline, []))
-        return StreamReader(distributed(self._staged.detached, self.pipeline.sharding))
+            return StreamReader(placed(self.pipeline, Ports()))
+        return StreamReader(distributed(self._staged.placed, self.pipeline.sharding))
 
     @functools.cached_property
     def block_capacity(self) -> int:
@@ -58,20 +55,29 @@ class StreamHostReader(HostReader, StreamReader):
         self._staged.prepare(capacity := min(capacity, self.fixed_length() or capacity))
         return capacity
 
+    def advance(self, state: StreamState, requested: Any, capacity: int) -> tuple[Block, Any, Any]:
+        calling_back = placed(self.pipeline, Ports(self.cache))
+        return StreamReader(calling_back).advance(state, requested, capacity)
+
     def pull(
-        self, state: Any, requested: int, capacity: int, pool: Pool | None = None, usage: Any = None
+        self,
+        state: Any,
+        requested: int,
+        capacity: int,
+        loader: Loader | None = None,
+        usage: Usage | None = None,
     ) -> tuple[Block, int, Any]:
-        with Pool() if pool is None else contextlib.nullcontext(pool) as pool:
+        with Loader(self.cache) if loader is None else contextlib.nullcontext(loader) as loader:
             block, count, held, fault = self._staged.pull(
-                state.held, 0, requested, capacity, pool, usage
+                state.held, 0, requested, capacity, loader, usage
             )
         position = wide.words_of(wide.int_of(state.position) + int(count))
         return block, int(count), StreamState(position, int32(int(fault)), held)
 
     def load(
-        self, state: Any, position: int, count: int, capacity: int, pool: Pool, usage: Usage
+        self, state: Any, position: int, count: int, capacity: int, loader: Loader, usage: Usage
     ) -> HostBlock:
-        block, good, after = self.pull(state, count, capacity, pool, usage)
+        block, good, after = self.pull(state, count, capacity, loader, usage)
         fault, sharding, found = int(after.fault), self.pipeline.sharding, None
 
         @functools.cache
@@ -96,7 +102,7 @@ class StreamHostReader(HostReader, StreamReader):
         )
 
     def error_for(self, verb: str, fault: int, position: int) -> Exception:
-        self.forget(everything=False)
+        self.forget_failures()
         return recorded_error(self.pipeline, fault) or super().error_for(verb, fault, position)
 
     def load_shards(self, held: Any, indices: Sequence[int], shards: int, shared: bool) -> Any:

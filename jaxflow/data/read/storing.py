@@ -7,24 +7,19 @@ import jax
 import numpy as np
 
 from jaxflow.data.core import sampling
-from jaxflow.data.core.indexed import Source
 from jaxflow.data.core.metadata import nodes_of
-from jaxflow.data.core.sampling import Digests
+from jaxflow.data.core.schedules import Scheduled
 from jaxflow.data.handles import changes, encoding
 from jaxflow.data.handles.encoding import Contents
+from jaxflow.data.handles.fingerprints import Fingerprint, HoldsRows
 from jaxflow.data.handles.recipe import Recipe
-from jaxflow.data.host.iterable import FromIterable
-from jaxflow.data.host.loading import HostSource
-from jaxflow.data.host.trail import VARIES
-from jaxflow.data.ops.mix import Mix, StreamMix
-from jaxflow.data.ops.ragged import Ragged
-from jaxflow.data.ops.sources import OnDevice
-from jaxflow.data.read import open_rows
+from jaxflow.data.host.nodes import step_of
+from jaxflow.data.host.steps import Step
+from jaxflow.data.ops.pack import open_rows
 from jaxflow.data.read.base import AnyState, Reader
 from jaxflow.data.read.reaching import reached
 from jaxflow.errors import HandleError
 
-_REREADS = 4
 _ON_PURPOSE = 'If that is on purpose, pass changed="data".'
 
 
@@ -37,39 +32,23 @@ def to_handle(reader: Reader, recipe: Recipe, state: AnyState, reads_host: bool 
 
 def record_of(reader: Reader, held: Any, position: int, reads_host: bool = True) -> dict[str, Any]:
     """What a handle stores besides a position and the stages."""
-    drawn = collections.defaultdict(list)
+    furthest = collections.Counter[Step | None]()  # An iterable may be read in several places.
     for node, count in reached(reader.pipeline, position, held):
-        drawn[node.step].append(count)
+        furthest[step_of(node)] = max(furthest[step_of(node)], count)
 
-    def entries(source: Any) -> tuple[Any, str | None]:
-        """Its fingerprint, and the detailed digest if that is another."""
-        if source.step is not None and not reads_host:
-            return None, None
-        if isinstance(source, Source):
-            if (digests := _digests(source)) is None:
-                return None, None
-            entry: str | list[int | str] = digests.plain
-        elif position:
-            count, digests = source.step.trail.seen(max(1, *drawn[source.step]))
-            entry = [count, digests.plain]
-        else:
-            return None, None
-        return entry, None if digests.detailed == digests.plain else digests.detailed
+    def fingerprint(source: HoldsRows) -> Fingerprint:
+        step = step_of(source)
+        if step is not None and not reads_host:
+            return Fingerprint()
+        return source.stored_fingerprint(furthest[step] if position else None)
 
-    found = list(map(entries, _sources(reader)))
+    found = list(map(fingerprint, _sources(reader)))
     extras = {
         "data": [entry for entry, _ in found],
         "schedules": _schedules(reader, position, held),
         encoding.DETAILS: [detail for _, detail in found],
     }
     return reader.save(held) | {name: values for name, values in extras.items() if any(values)}
-
-
-def _digests(source: Source, reread: bool = False) -> Digests | None:
-    if isinstance(source, HostSource):
-        return source.digests(reread)
-    digest = source.fingerprint(reread)
-    return Digests(digest, digest) if digest else None
 
 
 def _schedules(reader: Reader, position: int, held: Any) -> list[str | None]:
@@ -79,7 +58,7 @@ def _schedules(reader: Reader, position: int, held: Any) -> list[str | None]:
 
 def _mixes(reader: Reader, position: int, held: Any) -> list[tuple[Any, int]]:
     nodes = reached(reader.pipeline, position, held)
-    return [(node, count) for node, count in nodes if isinstance(node, Mix | StreamMix)]
+    return [(node, count) for node, count in nodes if isinstance(node, Scheduled)]
 
 
 def require_schedules(reader: Reader, contents: Contents, position: int, held: Any) -> None:
@@ -112,10 +91,7 @@ def checked(
     adapted = changes.adapted(stored, recipe, reader.pipeline.meta, changed)
     if "data" in changed:
         for source in _sources(reader):
-            if isinstance(source, FromIterable):
-                source.step.trail.expect_changes()
-            else:
-                source.fingerprint(reread=True)
+            source.accept_changes()
     elif problem := other_data(reader, stored):
         raise HandleError(f"The handle belongs to other data: {problem}")
     return adapted
@@ -132,44 +108,13 @@ def other_data(reader: Reader, contents: Contents) -> str | None:
     for number, (source, entry) in enumerate(zip(sources, stored, strict=True)):
         name = f"source {number + 1} of {len(sources)}" if sources[1:] else "the source"
         detail = details[number] if number < len(details) else None
-        if isinstance(entry, list) and isinstance(source, FromIterable):
-            count, plain = entry
-            if not _replays(source, count, plain, detail):
-                return (
-                    f"{name} does not yield the elements that it yielded before, so going on would "
-                    "lose some rows and repeat others. Make each start of the iterable yield the "
-                    f"same elements, and shuffle with jaxflow. {_ON_PURPOSE}"
-                )
-        elif entry is not None and _differs(source, entry, detail):
-            return f"{name} has the same shape as before, but other values. {_ON_PURPOSE}"
+        if entry is not None and (problem := source.difference(Fingerprint(entry, detail))):
+            return f"{name} {problem} {_ON_PURPOSE}"
     return None
 
 
-def _match(now: Digests, plain: str, detailed: str | None) -> bool:
-    return now.plain == plain and detailed in (None, now.detailed)
-
-
-def _replays(source: FromIterable, count: int, plain: str, detailed: str | None) -> bool:
-    if plain == VARIES:
-        return False
-    now = source.step.replayed(count)
-    return now.count == count and _match(now.digests, plain, detailed)
-
-
-def _differs(source: Source, plain: str, detailed: str | None) -> bool:
-    """A source that augments at random gives other values at each read, and cannot be checked."""
-    now = _digests(source, reread=True)
-    if now is None or _match(now, plain, detailed):
-        return False
-    again = (_digests(source, reread=True) for _ in range(_REREADS))
-    if now.plain != plain:  # Its details may be random while the rest is not.
-        return all(each is not None and each.plain == now.plain for each in again)
-    return all(each == now for each in again)
-
-
-def _sources(reader: Reader) -> list[Any]:
-    kinds = OnDevice, Ragged, HostSource, FromIterable
-    return [node for node in nodes_of(reader.pipeline) if isinstance(node, kinds)]
+def _sources(reader: Reader) -> list[HoldsRows]:
+    return [node for node in nodes_of(reader.pipeline) if isinstance(node, HoldsRows)]
 
 
 def _place(reader: Reader, state: AnyState) -> str:
@@ -178,7 +123,7 @@ def _place(reader: Reader, state: AnyState) -> str:
 
 
 def _replayed(reader: Any, contents: Contents) -> AnyState:
-    state = reader.moved(reader.start(), 0, contents.position)
+    state = reader.replayed(contents.position)
     if contents.record.get("place") in (None, _place(reader, state)):
         return state
     _, more, past_the_end = reader.pull(state, 1, 1)

@@ -22,7 +22,7 @@ from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Stream, int32
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles import encoding, stream_state
-from jaxflow.data.read import open_rows
+from jaxflow.data.ops.pack import open_rows
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import Block, Reader, Ready, elements_of, fetch, shown
 
@@ -207,6 +207,12 @@ class StreamReader(Reader):
             count = count - taken if got == taken else 0
         return placed_for(self.pipeline, state)
 
+    def replayed(self, position: int) -> StreamState:
+        """The state at a position, found by reading from the start."""
+        start = self.start()
+        self.begin(start.position)
+        return self.moved(start, 0, position)
+
     @functools.cached_property
     def block_capacity(self) -> int:
         """Each call copies the state, so one with a large buffer is pulled in long blocks."""
@@ -240,7 +246,7 @@ class StreamReader(Reader):
 
     def restore(self, contents: encoding.Contents) -> StreamState:
         if self._has_another_form(contents):
-            return self.moved(self.start(), 0, contents.position)
+            return self.replayed(contents.position)
         held = self._decoded(contents.record, self._state_spec.tree().held)
         state = StreamState(wide.words_of(contents.position), int32(), held)
         return replicate(state, self.pipeline.devices)
@@ -248,7 +254,7 @@ class StreamReader(Reader):
     def restore_shards(self, contents: encoding.Contents, positions: Sequence[int]) -> Any:
         if not self._has_another_form(contents):
             return self._decoded(contents.record, self._state_spec.tree(len(positions)))
-        states = {position: self.moved(self.start(), 0, position) for position in set(positions)}
+        states = {position: self.replayed(position) for position in set(positions)}
         return stacked([states[position] for position in positions])
 
 

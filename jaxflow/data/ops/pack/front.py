@@ -15,8 +15,8 @@ from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Pipeline, bound, derive_stream, require_buffer
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
-from jaxflow.data.host.collating import steps_of
-from jaxflow.data.host.loading import SCALAR
+from jaxflow.data.host.nodes import steps_of
+from jaxflow.data.host.ports import SCALAR
 from jaxflow.data.ops import ragged
 from jaxflow.data.ops.pack import rule
 from jaxflow.data.ops.pack.on_device import DevicePack

@@ -12,15 +12,18 @@ import numpy as np
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES
 from jaxflow.data.core.documents import MAX_LENGTH, kept_lengths, too_long_for
-from jaxflow.data.core.faults import Fault
+from jaxflow.data.core.faults import Fault, unreadable
 from jaxflow.data.core.planning import plan_at
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, Records, Step, draw_all, unreadable
 from jaxflow.data.core.spec import Array, Spec
 from jaxflow.data.core.stream import count_of
 from jaxflow.data.host import documents, elements
+from jaxflow.data.host.boundary import HostStream
 from jaxflow.data.host.collating import Collator
-from jaxflow.data.host.streams import HostStream
+from jaxflow.data.host.drawing import Draw, Drawn, draw_all
+from jaxflow.data.host.loader import Loader, cache_of
+from jaxflow.data.host.nodes import decoder_of, records_at, records_from
+from jaxflow.data.host.steps import Collated, Evaluation, Records, Step, Values
 from jaxflow.data.ops.pack import rule
 from jaxflow.data.ops.pack.rule import OPEN_ROWS, OpenRows, Pack, Place
 from jaxflow.data.ops.shared.consuming import search_limit
@@ -52,17 +55,21 @@ class Packing(Step):
     def __reduce__(self) -> Any:
         return Packing, (self.token, self._length, self._spec)
 
-    def fill(self, records: Records, columns: list[Array]) -> tuple[int, ReadError | None]:
+    def fill(self, records: Records, columns: list[Array], evaluation: Evaluation) -> Collated:
+        return self._fill(records, columns)
+
+    def _fill(self, records: Records, columns: list[Array]) -> Collated:
         rows = records.payloads
         try:
             self.write(rows, *(columns[number] for number in self._order))
         except ValueError as problem:
             if len(rows) == 1:
-                return 0, self.failure(records.positions[0], problem, str(problem))
+                return Collated(0, self.failure(records.positions[0], problem, str(problem)))
             for row in range(len(rows)):
-                if error := self.fill(records.at([row]), [x[row : row + 1] for x in columns])[1]:
-                    return row, error
-        return len(rows), None
+                _, error = self._fill(records.at([row]), [x[row : row + 1] for x in columns])
+                if error is not None:
+                    return Collated(row, error)
+        return Collated(len(rows), None)
 
     def write(self, rows: Sequence[Row], *columns: Array) -> None:
         """Fills the fields, the segment ids and the positions."""
@@ -86,8 +93,11 @@ class Packing(Step):
         keys = np.where(numbers > 0, counts, -counts).tolist()
         np.concatenate(list(map(self._positions, keys)), out=positions)
 
-    def evaluate(self, records: Records) -> list[Any]:
-        return documents.filled_one_by_one(self, self._spec, records)
+    def values(self, records: Records, inputs: Sequence[Values]) -> Values:
+        for number in range(len(records.payloads)):
+            yield documents.filled_row(
+                self._spec, functools.partial(self._fill, records.at([number]))
+            )
 
     @property
     def filling(self) -> Step:
@@ -110,9 +120,6 @@ class HostPack(HostStream, Pack):
     def reopened(self, listed: OpenRows) -> OpenRows:
         return listed
 
-    def reads(self, state: Any) -> Any:
-        return self.place_in(state).count[1]
-
 
 class _Batch(NamedTuple):
     """Documents in a row."""
@@ -127,7 +134,7 @@ class _Packer:
     """One reading of a `HostPack`."""
 
     def __init__(self, pack: HostPack, state: Any, epoch: int) -> None:
-        self._pack, self._epoch, self._collator = pack, epoch, Collator(pack.upstream)
+        self._pack, self._epoch, self._collator = pack, epoch, Collator([pack.upstream])
         count, offset, self._inner = pack.place_in(state)
         self._count, self._offset = count_of(count), int(offset)
         self._stop: Any = None
@@ -214,7 +221,10 @@ class _Packer:
     def _batches(self) -> Iterator[_Batch]:
         """Only about as many documents as are needed, since a live source may have no more yet."""
         pack, first, empty = self._pack, self._count, 0
-        draw, limit = pack.upstream.records(self._inner, self._epoch), search_limit(pack.upstream)
+        draw, limit = (
+            records_from(pack.upstream, self._inner, self._epoch),
+            search_limit(pack.upstream),
+        )
         while self._stop is None:
             wanted = max(int(self._wanted * pack.length / self._mean), empty, 1)
             if pack.is_planned and self._collator.is_free:
@@ -234,8 +244,9 @@ class _Packer:
 
     def _read(self, records: Records) -> tuple[list[list[Array]], list[int], ReadError | None]:
         """The fields and kept sizes of those documents, up to the first that is faulty."""
-        pack, decoder = self._pack, self._pack.upstream.decoder
-        items = self._collator.values(records)
+        pack, decoder = self._pack, decoder_of(self._pack.upstream)
+        with Loader(cache_of(pack.upstream)) as loader:
+            items = self._collator.values(records, loader)
         fields, lengths, error = documents.checked(items, pack.token, decoder, records, pack.step)
         sizes = kept_lengths(lengths, pack.length, pack.too_long)
         most = pack.length if pack.too_long == "raise" else MAX_LENGTH
@@ -292,7 +303,7 @@ class _Packer:
             return [()] * OPEN_ROWS
         operator: Any = self._pack.upstream.upstream  # type: ignore[attr-defined]
         plan = plan_at(operator, positions, wide.words_of(self._epoch))
-        fields, sizes, self._stop = self._read(operator.records(plan))
+        fields, sizes, self._stop = self._read(records_at(operator, plan))
         pieces = (
             (*(x[size - size % length :] for x in own), position)
             for own, size, position in zip(

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxflow.data.core import planning, wide
-from jaxflow.data.core.indexed import Operator, Plan, Request, Unary, is_lookup
+from jaxflow.data.core.indexed import Operator, Plan, Reordering, Request, is_lookup
 from jaxflow.data.core.metadata import inputs_of, map_inputs
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.wide import u64
@@ -22,7 +22,7 @@ from jaxflow.data.ops.zip_datasets import Zip
 
 
 @pytree
-class _WindowAnchor(Unary):
+class _WindowAnchor(Reordering):
     windows: Windows
 
     def locate(self, request: Request) -> Plan:

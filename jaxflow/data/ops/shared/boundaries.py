@@ -3,14 +3,19 @@
 import jax
 
 from jaxflow.data.core import index_tables
-from jaxflow.data.core.indexed import Operator, Unary
+from jaxflow.data.core.indexed import Operator, Reordering
 from jaxflow.data.core.metadata import derive
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.segments import BoundariesLost, BoundariesUnknown, Segments
 
 
 @pytree
-class OneSegment(Unary):
+class _Dividing(Reordering):
+    moves_rows = False
+
+
+@pytree
+class OneSegment(_Dividing):
     look_back: int = static()
 
     def segments(self) -> Segments:
@@ -18,7 +23,7 @@ class OneSegment(Unary):
 
 
 @pytree
-class ManySegments(Unary):
+class ManySegments(_Dividing):
     lengths: index_tables.Column
     look_back: index_tables.Column
     series: index_tables.Column
@@ -34,7 +39,7 @@ class ManySegments(Unary):
 
 
 @pytree
-class NoSegments(Unary):
+class NoSegments(_Dividing):
     reason: str = static()
 
     def segments(self) -> Segments:

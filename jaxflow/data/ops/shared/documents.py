@@ -14,13 +14,15 @@ from jaxflow.data.core.arrays import copy_checked, is_concrete
 from jaxflow.data.core.documents import common_token, too_long_for
 from jaxflow.data.core.indexed import Operator, Source, is_lookup
 from jaxflow.data.core.masked import Masked
-from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, nodes_of, yields_records
+from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, nodes_of
 from jaxflow.data.core.placing import no_mesh, on_one_device
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Pipeline
 from jaxflow.data.host import documents
 from jaxflow.data.host.arrow import ArrowRows
+from jaxflow.data.host.boundary import as_records, yields_records
 from jaxflow.data.host.documents import Spans, token_of
+from jaxflow.data.host.nodes import HasHostForm, step_of
 from jaxflow.data.ops import host_map, ragged
 from jaxflow.data.ops.shared.origins import index_arithmetic
 from jaxflow.data.ops.zip_datasets import StreamZip, Zip
@@ -55,7 +57,7 @@ def located(verb: str, pipeline: Pipeline, length: int, too_long: str) -> Locate
             f"{verb}: these documents are read on the host, but their pipeline is traced. Call "
             f"{verb} outside jit and vmap, and pass the dataset in."
         )
-    records = host_map.as_records(pipeline, of_any_shape=True)
+    records = as_records(pipeline, of_any_shape=True)
     token = _host_token(verb, records)
     return Located(_with_views(records), token, True)
 
@@ -117,7 +119,7 @@ def _host_token(verb: str, records: Any) -> Spec:
 
 
 def _taking_turns(node: Any) -> list[Any]:
-    if not node.passes_records or isinstance(node, Zip | StreamZip):
+    if not node.passes_elements or isinstance(node, Zip | StreamZip):
         return [node]
     return [each for upstream in inputs_of(node) for each in _taking_turns(upstream)]
 
@@ -144,16 +146,21 @@ def _first_token(verb: str, records: Any) -> Spec:
 def _spans(records: Any) -> list[Spans] | None:
     """The sources, if all are flat arrays and their documents are passed on as they are."""
     nodes = nodes_of(records)
-    steps = [node.step for node in nodes if not node.passes_records]
-    is_plain = all(isinstance(step, Spans) for step in steps)
-    return steps if is_plain and len({node.meta.spec for node in nodes}) == 1 else None
+    steps = [step_of(node) for node in nodes if not node.passes_elements]
+    spans = [step for step in steps if isinstance(step, Spans)]
+    return spans if spans == steps and len({node.meta.spec for node in nodes}) == 1 else None
 
 
 def _with_views(node: Any) -> Any:
     """Lists that go straight into rows are read from Arrow's buffers, and never become Python's."""
-    if isinstance(node.step, ArrowRows) and (views := node.step.as_views()):
+    if isinstance(step := step_of(node), ArrowRows) and (views := step.as_views()):
         return dataclasses.replace(node, step=views)
-    return map_inputs(_with_views, node) if node.passes_records else node
+    return map_inputs(_with_views, node) if node.passes_elements else node
+
+
+def _spans_of(source: Source) -> Spans | None:
+    step = step_of(source.on_host() if isinstance(source, HasHostForm) else source)
+    return step if isinstance(step, Spans) else None
 
 
 def _require_fit(verb: str, operator: Operator, length: int) -> None:
@@ -162,16 +169,14 @@ def _require_fit(verb: str, operator: Operator, length: int) -> None:
         return
     nodes = nodes_of(operator)
     if not all(map(is_concrete, jax.tree.leaves(operator))) or not all(
-        x.passes_records or isinstance(x, Source) for x in nodes
+        x.passes_elements or isinstance(x, Source) for x in nodes
     ):
         return
-    sources = [getattr(node, "on_host", node) for node in nodes if isinstance(node, Source)]
-    if (
-        not all(isinstance(x.step, Spans) for x in sources)
-        or max(x.step.longest for x in sources) <= length
-    ):
+    sources = [_spans_of(node) for node in nodes if isinstance(node, Source)]
+    spans = [each for each in sources if each is not None]
+    if spans != sources or max(each.longest for each in spans) <= length:
         return
-    if operator.size > sum(source.size for source in sources):  # It repeats its inputs.
+    if operator.size > sum(x.size for x in nodes if isinstance(x, Source)):  # It repeats them.
         for upstream in inputs_of(operator):
             _require_fit(verb, upstream, length)
         return
@@ -179,9 +184,9 @@ def _require_fit(verb: str, operator: Operator, length: int) -> None:
     for start in range(0, operator.size, documents.CHUNK // 16):
         index = np.arange(start, min(start + documents.CHUNK // 16, operator.size), dtype=np.uint64)
         lookups = filter(is_lookup, jax.tree.leaves(planning.plan_at(probe, index), is_lookup))
-        for source, lookup in zip(sources, lookups, strict=True):
+        for source, lookup in zip(spans, lookups, strict=True):
             numbers = wide.unpack(lookup.index, np)[lookup.needed].astype(np.int64)
-            starts, ends = source.step.bounds(numbers)
+            starts, ends = source.bounds(numbers)
             if len(found := np.flatnonzero(ends - starts > length)):
                 problem = too_long_for(verb, (ends - starts)[found[0]], length)
                 raise ValueError(f"{verb}: document {numbers[found[0]]:,} {problem}")

@@ -1,6 +1,5 @@
 """Indexed data as a stream."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,11 +7,11 @@ import jax.numpy as jnp
 
 from jaxflow.data.core import planning, wide
 from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.budget import BLOCK_BYTES, block_length
 from jaxflow.data.core.faults import Fault
-from jaxflow.data.core.indexed import Lookup, Operator, only_where
+from jaxflow.data.core.indexed import Operator
 from jaxflow.data.core.metadata import inputs_of
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, Records
 from jaxflow.data.core.segments import BoundariesUnknown
 from jaxflow.data.core.stream import (
     Pipeline,
@@ -23,22 +22,24 @@ from jaxflow.data.core.stream import (
     count_of,
     furthest,
     int32,
-    iota,
 )
 from jaxflow.data.host import loading
+from jaxflow.data.host.boundary import PlacesItself
+from jaxflow.data.host.cache import Cache
+from jaxflow.data.host.drawing import Draw, Drawn, counting_from
 from jaxflow.data.host.fetching import planned
-from jaxflow.data.host.loading import HostOperator, Loaded
+from jaxflow.data.host.nodes import RecordStream, records_at
+from jaxflow.data.host.ports import Port, Ports
 from jaxflow.data.host.stages import IndexedStage
-from jaxflow.data.host.streams import Calling, Ports, pull_from
+from jaxflow.data.host.steps import Records
 
 
 @pytree
-class InOrder(Calling):
+class InOrder(RecordStream, PlacesItself):
     """From first to last. The state is the position."""
 
     upstream: Operator
-    port: int | None = static(default=None)
-    passes_records = True
+    passes_elements = True
 
     def start(self) -> Any:
         return wide.zero()
@@ -51,26 +52,15 @@ class InOrder(Calling):
 
     def planned(self, state: Any, epoch: Any, requested: Any, capacity: int) -> tuple[Any, ...]:
         """Plans ready to assemble, how many of them are good, and why there are no more."""
-        if self.port is not None:
-            row = loading.loaded_type(self.upstream)[0]
-            plans, count, _, fault = pull_from(self.port, row, state, epoch, requested, capacity)
-            return plans, count, fault
         count = jnp.minimum(requested, wide.until(self.upstream.size, state))
         plans = planning.plan_from(self.upstream, state, capacity, epoch)
-        fault = jnp.where(count < requested, self.fault_at_end, 0)
+        return plans, count, jnp.where(count < requested, self.fault_at_end, 0)
 
-        def loaded(owner: HostOperator, lookup: Lookup) -> Loaded:
-            nonlocal count, fault
-            lookup = only_where(iota(capacity) < count, lookup)
-            rows, readable, failure = owner.called_back(lookup, as_fault=True)
-            count, fault = jnp.minimum(count, readable), jnp.where(failure > 0, failure, fault)
-            return Loaded(rows)
-
-        return loading.map_lookups(loaded, self.upstream, plans), count, fault
-
-    def detached(self, ports: Ports) -> Stream:
-        ports.append(functools.partial(IndexedStage, self))
-        return InOrder(self.meta, self.source_info, loading.detached(self.upstream), len(ports) - 1)
+    def placed(self, ports: Ports) -> Stream:
+        if ports.cache is not None:
+            return _CallingBack(self.meta, self.source_info, self.upstream, ports.cache)
+        port = ports.to(self, IndexedStage)
+        return _PlannedOnHost(self.meta, self.source_info, loading.detached(self.upstream), port)
 
     @property
     def fault_at_end(self) -> Any:
@@ -78,15 +68,18 @@ class InOrder(Calling):
 
     def records(self, state: Any, epoch: int) -> Draw:
         position, size = count_of(state), self.upstream.size
+        nbytes = loading.passing_bytes(self.upstream)
 
         def draw(count: int) -> Drawn:
             nonlocal position
-            start, position, records = position, min(position + count, size), Records([], [])
-            if position > start:
-                records = self.upstream.records(
-                    planned(self.upstream, start, position - start, epoch)
-                )
-            return Drawn(records, start.__add__, self.fault_at_end if position == size else None)
+            start, records = position, Records([], [])
+            count = min(count, size - start, block_length(BLOCK_BYTES, nbytes, count))
+            if count:
+                plans = planned(self.upstream, start, count, epoch)
+                records = records_at(self.upstream, plans)
+            position += count
+            stop = self.fault_at_end if position == size else None
+            return Drawn(records, counting_from(start), stop, count * nbytes)
 
         return draw
 
@@ -101,6 +94,29 @@ class InOrder(Calling):
 
     def reached(self, state: Any, ahead: int) -> Reached:
         yield self.upstream, furthest(state) + ahead
+
+
+@pytree
+class _PlannedOnHost(InOrder):
+    """For reading from Python, which plans and loads ahead of the device."""
+
+    port: Port
+
+    def planned(self, state: Any, epoch: Any, requested: Any, capacity: int) -> tuple[Any, ...]:
+        row = loading.loaded_type(self.upstream)[0]
+        plans, count, _, fault = self.port.pull(row, state, epoch, requested, capacity)
+        return plans, count, fault
+
+
+@pytree
+class _CallingBack(InOrder):
+    """For reading inside a trace, which plans by itself so that its arrays stay on the device."""
+
+    cache: Cache = static()
+
+    def planned(self, state: Any, epoch: Any, requested: Any, capacity: int) -> tuple[Any, ...]:
+        plans, count, fault = super().planned(state, epoch, requested, capacity)
+        return loading.load_for_stream(self.upstream, plans, count, fault, self.cache)
 
 
 def as_stream(pipeline: Pipeline) -> Stream:

@@ -12,18 +12,28 @@ import numpy as np
 from jaxflow._elementwise import select
 from jaxflow.data.core import index_tables
 from jaxflow.data.core.indexed import Operator, Plan, Request, only_where, rows_at
-from jaxflow.data.core.metadata import UNDECODED, Lineage, Node, yields_records
+from jaxflow.data.core.metadata import UNDECODED, Lineage, Node
 from jaxflow.data.core.pytree import pytree
-from jaxflow.data.core.records import Choosing, Draw, Records, Step, in_turns
 from jaxflow.data.core.spec import Element, require_same
 from jaxflow.data.core.stream import Pipeline, Stream
 from jaxflow.data.core.wide import u64
+from jaxflow.data.host.boundary import yields_records
+from jaxflow.data.host.combining import Choosing, in_turns
+from jaxflow.data.host.drawing import Draw
+from jaxflow.data.host.nodes import (
+    RecordOperator,
+    RecordStream,
+    decoder_of,
+    records_at,
+    records_from,
+)
+from jaxflow.data.host.steps import Records, Step
 from jaxflow.data.ops.shared.in_order import as_stream
 from jaxflow.data.ops.shared.stacking import Stack, stacks_of
 
 
 @pytree
-class Choice(Operator):
+class Choice(RecordOperator):
     """Fetches from every branch and keeps one, since a conditional would not vectorise.
 
     A branch is a stack of inputs, or one that is in none. The plan is the number of the branch to
@@ -71,19 +81,19 @@ class Choice(Operator):
         fetched = (x.assemble(part, axes) for x, part in zip(branches, parts, strict=True))
         return jax.tree.map(choose, *fetched)
 
-    passes_records = True
+    passes_elements = True
 
     def records(self, plan: Plan) -> Records:
         numbers, parts = plan
         own = {
-            n: self.inputs[n].records(rows_at(parts[n], numbers == n))
+            n: records_at(self.inputs[n], rows_at(parts[n], numbers == n))
             for n in np.unique(numbers).tolist()
         }
         return in_turns(numbers.tolist(), own)
 
     @property
     def decoder(self) -> Step:
-        return Choosing([each.decoder for each in self.inputs])
+        return Choosing(list(map(decoder_of, self.inputs)))
 
 
 def _entries(table: Any, rows: Any) -> Any:
@@ -97,7 +107,7 @@ def stacked(inputs: Sequence[Operator]) -> tuple[tuple[Operator, ...], tuple[Sta
 
 
 @pytree
-class Joined(Stream):
+class Joined(RecordStream):
     """By default the state is that of each input."""
 
     inputs: tuple[Stream, ...]
@@ -115,14 +125,15 @@ class Joined(Stream):
     def input_states(self, state: Any) -> Sequence[Any]:
         return state
 
-    passes_records = True
+    passes_elements = True
 
     @property
     def decoder(self) -> Step:
-        return Choosing([each.decoder for each in self.inputs])
+        return Choosing(list(map(decoder_of, self.inputs)))
 
     def draws(self, states: Any, epoch: int) -> list[Draw]:
-        return [each.records(own, epoch) for each, own in zip(self.inputs, states, strict=True)]
+        pairs = zip(self.inputs, states, strict=True)
+        return [records_from(each, own, epoch) for each, own in pairs]
 
 
 def common_element(verb: str, inputs: Sequence[Node]) -> dict[str, Any]:

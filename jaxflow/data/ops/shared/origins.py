@@ -53,7 +53,7 @@ def index_arithmetic(operator: Operator) -> Operator:
         return Probe(operator.meta, identity=operator.identity)
     if isinstance(operator, Unary):
         upstream = index_arithmetic(operator.upstream)
-        is_kept = type(operator).locate is not Unary.locate and operator.moves_rows
+        is_kept = operator.moves_rows
         if isinstance(operator, OneSegment | ManySegments):  # A cache's origin has its own.
             is_kept = not isinstance(operator.upstream, Cached)
         return dataclasses.replace(operator, upstream=upstream) if is_kept else upstream

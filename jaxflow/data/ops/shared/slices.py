@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.data.core import wide
-from jaxflow.data.core.indexed import Plan, Request, Unary
+from jaxflow.data.core.indexed import Plan, Reordering, Request
 from jaxflow.data.core.metadata import derive
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import (
@@ -22,7 +21,9 @@ from jaxflow.data.core.stream import (
     is_large,
 )
 from jaxflow.data.core.wide import u64
+from jaxflow.data.host.drawing import Draw, Drawn
 from jaxflow.data.host.iterable import used_as
+from jaxflow.data.host.nodes import RecordStream, records_from
 from jaxflow.data.host.trail import Use
 from jaxflow.data.ops.shared.compaction import Compaction
 
@@ -30,7 +31,7 @@ _MAX_DRAWN = 4096
 
 
 @pytree
-class Slice(Unary):
+class Slice(Reordering):
     start: int = static()
     spacing: int = static(default=1)
     varying = ("start",)
@@ -50,7 +51,7 @@ class Slice(Unary):
 
 
 @pytree
-class Stride(Compaction):
+class Stride(RecordStream, Compaction):
     first: int = static()
     spacing: int = static()
     has_row_counters = False
@@ -78,12 +79,12 @@ class Stride(Compaction):
             last = first + (passed + wanted.astype(u64) - u64(1)) * spacing
             return jnp.clip(last + u64(1) - start, u64(1), u64(2**31 - 1)).astype(jnp.int32)
 
-    passes_records = True
+    passes_elements = True
 
     def records(self, state: Any, epoch: int) -> Draw:
         position, inner, spacing = (
             count_of(state[0]),
-            self.upstream.records(state[2], epoch),
+            records_from(self.upstream, state[2], epoch),
             self.spacing,
         )
 

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.data.core.metadata import map_inputs, nodes_of
+from jaxflow.data.core.metadata import map_inputs
 from jaxflow.data.core.pytree import pytree, static
-from jaxflow.data.core.records import Draw, Drawn, chosen
 from jaxflow.data.core.stream import Chained, Stream
-from jaxflow.data.host.streams import HostStream, runs_on_host
+from jaxflow.data.host.boundary import HostStream, runs_on_host
+from jaxflow.data.host.combining import chosen
+from jaxflow.data.host.drawing import Draw, Drawn
+from jaxflow.data.host.nodes import decoder_of, records_from, steps_of
 from jaxflow.data.ops.batch import StreamBatch
 from jaxflow.data.ops.map_elements import StreamMap
 from jaxflow.data.ops.random_map import StreamRandomMap
@@ -25,7 +27,7 @@ class _OwnRows(HostStream, Chained):
     """For each place in a batch. A state is always between two batches."""
 
     def records(self, state: Any, epoch: int) -> Draw:
-        inner, places = self.upstream.records(state, epoch), itertools.cycle(self.is_own)
+        inner, places = records_from(self.upstream, state, epoch), itertools.cycle(self.is_own)
 
         def draw(count: int) -> Drawn:
             drawn = inner(count)
@@ -38,14 +40,14 @@ class _OwnRows(HostStream, Chained):
 
     @property
     def decoder(self) -> Any:
-        return self.upstream.decoder.filling
+        return decoder_of(self.upstream).filling
 
 
 def only(stream: Any, sharding: jax.NamedSharding) -> Stream | None:
     """None unless packed rows of known lengths are batched, and nothing looks at a whole batch."""
     if not isinstance(stream, StreamBatch):
         passes = (
-            stream.passes_records
+            stream.passes_elements
             and isinstance(stream, Chained)
             and not isinstance(stream, Buffered)
         )
@@ -60,10 +62,9 @@ def only(stream: Any, sharding: jax.NamedSharding) -> Stream | None:
 def _thinned(stream: Any, is_own: tuple[bool, ...]) -> Stream | None:
     if isinstance(stream, StreamMap | StreamRandomMap):
         return _over(stream, _thinned(stream.upstream, is_own))
-    if not runs_on_host(stream) or stream.decoder.filling is None:
+    if not runs_on_host(stream) or decoder_of(stream).filling is None:
         return None
-    steps = (node.step for node in nodes_of(stream) if node.step is not None)
-    if not all(step.is_free or step.filling for step in steps):
+    if not all(step.is_free or step.filling for step in steps_of(stream)):
         return None
     return _OwnRows(stream.meta, stream.source_info, stream, is_own)
 
