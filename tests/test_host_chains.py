@@ -209,3 +209,46 @@ def test_a_map_may_come_or_go_before_what_reads_records(reads, has_map):
         for x in after.iterate(after.from_string_handle(handle, "map"))
     ]
     assert rest == [*range(20, 30), *range(100, 130)]
+
+
+NUMBERS = np.arange(40, dtype=np.int32)
+AROUND_A_BUFFER = {
+    "host_map after": lambda ds, held: held(ds).host_map(abs),
+    "host_map before": lambda ds, held: held(ds.host_map(abs)),
+    "map between": lambda ds, held: held(ds).map(abs).host_map(abs),
+    "map before": lambda ds, held: held(ds.map(abs)).host_map(abs),
+    "text in it": lambda ds, held: held(ds.host_map(str)).host_map(int),
+}
+BUFFERS = {
+    "one": lambda ds: ds.shuffle(0, 6),
+    "larger than the data": lambda ds: ds.take(25).shuffle(0, 100),
+    "in each pass": lambda ds: ds.skip(22).shuffle(0, 6).repeat(3),
+    "after passes": lambda ds: ds.take(16).repeat(2).shuffle(0, 6),
+    "two": lambda ds: ds.shuffle(0, 3).shuffle(1, 6),
+}
+
+
+@pytest.mark.parametrize("buffer", BUFFERS)
+def test_maps_may_come_go_and_move_around_a_shuffle_buffer(buffer):
+    """They decide whether it holds arrays or records, and its state is laid out by that."""
+    pipelines = [
+        each(jf.data.from_iterable(NUMBERS), BUFFERS[buffer]) for each in AROUND_A_BUFFER.values()
+    ]
+    expected = [int(x) for x in BUFFERS[buffer](model.from_arrays(NUMBERS).stream())]
+    for cut in 0, 1, 20, len(expected) - 2, len(expected):
+        for old, new in itertools.pairwise([*pipelines, pipelines[0]]):
+            handle = old.to_string_handle(by_loop(old, old.init(), cut)[1])
+            rest = new.iterate(new.from_string_handle(handle, "map"))
+            assert list(map(int, rest)) == expected[cut:]
+
+
+def test_a_map_that_changes_what_a_filter_keeps_is_caught_in_another_layout_too():
+    def kept(ds, factor):
+        return ds.map(lambda x: x * factor).filter(lambda x: x > 9)
+
+    numbers = jf.data.from_iterable(NUMBERS)
+    old = kept(numbers.shuffle(0, 6).host_map(abs), 1)
+    handle = old.to_string_handle(by_loop(old, old.init(), 5)[1])
+    kept(numbers.shuffle(0, 6), 1).from_string_handle(handle, "map")
+    with pytest.raises(jf.HandleError, match="a map has altered the order"):
+        kept(numbers.shuffle(0, 6), 9).from_string_handle(handle, "map")

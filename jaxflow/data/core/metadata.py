@@ -98,6 +98,8 @@ class Node:
     """Whether it hands on its inputs' elements as they are, and only picks or joins them."""
     moves_rows = True
     """False if each element is made from the one at the same position of its only input."""
+    zips_inputs = False
+    """Whether its inputs' elements stand side by side, so that all keep in step."""
 
     @property
     def size(self) -> int:

@@ -29,7 +29,6 @@ Reached = Iterator[tuple[Node, int]]
 MAX_BUFFER = 2**27
 """The most elements in a batch, a window's span or a shuffle buffer."""
 _CONSTANT_STEPS = 32
-_COUNTERS = ((), np.int32), ((2,), np.uint32)
 
 
 class Pulled(NamedTuple):
@@ -57,8 +56,6 @@ class Stream(Node, abc.ABC):
     source_info: SourceInfo = static()
     has_row_counters = True
     """False if its own state comes and goes with a map, counts batches, or is the user's."""
-    zips_inputs = False
-    """Whether its inputs' elements stand side by side, so that all keep in step."""
 
     @abc.abstractmethod
     def start(self) -> Any:
@@ -88,15 +85,16 @@ class Stream(Node, abc.ABC):
         for upstream, own in zip(inputs_of(self), self.input_states(state), strict=True):
             yield from upstream.reached(own, ahead)
 
-    def counters(self, state: Any) -> Iterator[Any]:
-        """The counts that place it among its rows, which no change of maps or batches alters."""
-        states = self.input_states(state)
-        if self.has_row_counters:
-            theirs = set(map(id, jax.tree.leaves(states)))
-            own = (leaf for leaf in jax.tree.leaves(state) if id(leaf) not in theirs)
-            yield from (x for x in own if (x.shape, x.dtype) in _COUNTERS)
-        for upstream, inner in zip(inputs_of(self), states, strict=False):
-            yield from upstream.counters(inner)
+    def input_epoch(self, state: Any, epoch: int) -> int:
+        """The epoch that its inputs are in, when it is in that one."""
+        return epoch
+
+    def in_other_layout(self, state: Any, epoch: int) -> "tuple[Stream, Any] | None":
+        """If a change of maps can give its state another layout, it and the state in that one.
+
+        Only the counts of the result are looked at.
+        """
+        return None
 
     def fits_handle(self, version: int, fields: Collection[str]) -> bool:
         """Whether a handle of that version, with those fields, holds a state of this form."""

@@ -1,15 +1,38 @@
 """What a stream holds, as the text that a handle stores. docs/formats.md defines it."""
 
+import abc
 import base64
 import binascii
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from jaxflow._elementwise import is_key, without_key_type
+from jaxflow.data.core.metadata import Node
 from jaxflow.errors import HandleError
+
+
+class Codec(abc.ABC):
+    """Stores some parts of a state in fields of their own, rather than as their arrays."""
+
+    @abc.abstractmethod
+    def without(self, held: Any) -> Any:
+        """A state, or its types, with None for those parts."""
+
+    @abc.abstractmethod
+    def fields(self, held: Any) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def put_back(self, pipeline: Node, held: Any, like: Any, fields: dict[str, Any]) -> Any:
+        """`held`, which is without those parts, with the ones that `like` has."""
+
+
+class HasCodec:
+    """A stream whose state may have such parts."""
+
+    codec: ClassVar[Codec]
 
 
 def _raw(held: Any) -> list[Any]:

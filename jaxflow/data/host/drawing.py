@@ -5,8 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
+from jaxflow.data.core import wide
 from jaxflow.data.host.steps import Records
 from jaxflow.errors import ReadError
+
+_MAX_PASSED = 4096
 
 
 class Drawn(NamedTuple):
@@ -62,3 +68,28 @@ def draw_all(draw: Draw, count: int, max_bytes: float = math.inf) -> Drawn:
         return states[number](count - starts[number])
 
     return Drawn(Records(payloads, positions), state_after, stop, nbytes)
+
+
+def as_arrays(state: Any, like: Any) -> Any:
+    """A state from `state_after`, with the structure and the types of `like`."""
+
+    def as_array(leaf: Any, other: Any) -> Any:
+        if type(leaf) is not int:
+            return leaf
+        return wide.words_of(leaf) if other.shape else np.array(leaf, other.dtype)
+
+    others, structure = jax.tree.flatten(like)
+    pairs = zip(jax.tree.leaves(state), others, strict=True)
+    return jax.tree.unflatten(structure, [as_array(*pair) for pair in pairs])
+
+
+def passed_over(draw: Draw, state: Any, count: float) -> tuple[int, Any]:
+    """Draws up to that many from `state`. Gives how many there were, and the state after them."""
+    passed, last = 0, None
+    while passed < count:
+        drawn = draw(int(min(count - passed, _MAX_PASSED)))
+        if drawn.size:
+            passed, last = passed + drawn.size, (drawn.state_after, drawn.size)
+        if drawn.stop is not None:
+            break
+    return passed, state if last is None else as_arrays(last[0](last[1]), state)

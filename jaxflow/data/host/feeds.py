@@ -27,7 +27,7 @@ from jaxflow.data.core.spec import Array, Spec
 from jaxflow.data.core.stream import Pulled, Stream, int32
 from jaxflow.data.host import elements
 from jaxflow.data.host.cache import KEPT_BYTES, Cache
-from jaxflow.data.host.drawing import counting_from
+from jaxflow.data.host.drawing import as_arrays, counting_from
 from jaxflow.data.host.loader import Loader, Pace
 from jaxflow.data.host.nodes import steps_of
 from jaxflow.data.host.ports import HostPart
@@ -252,7 +252,7 @@ class HostStage(HostPart):
         self.fixed_length = max(FIXED_RECORDS // records_each, 1) if sees_batches else None
         # Mapped files cost less to read again than fresh memory does to fill.
         self.kept_bytes = KEPT_BYTES if Lineage.ONE_BY_ONE in stream.meta.lineage else 0
-        self._types, self._structure = jax.tree.flatten(stream.start())
+        self._start = stream.start()
         leaves, structure = jax.tree.flatten(stream)
         # Equal stages share their feeds, since a callback builds its stage anew at each call.
         self._key = structure, *map(array_token, leaves)
@@ -287,7 +287,7 @@ class HostStage(HostPart):
                 feeds.drop(feed)
                 raise
             if count:
-                state = self._as_arrays(after)
+                state = as_arrays(after, self._start)
                 feed.note(self.bookmark(state, epoch), offset + count)
         self.seconds += seconds
         for column in columns:
@@ -299,14 +299,3 @@ class HostStage(HostPart):
         if cache not in self._known_feeds:
             self._known_feeds[cache] = cache.feeds_of(self._key, self._steps[0], Feeds)
         return self._known_feeds[cache]
-
-    def _as_arrays(self, state: Any) -> Any:
-        """A state that drawing records has left with ints in it."""
-
-        def as_array(leaf: Any, like: Any) -> Any:
-            if type(leaf) is not int:
-                return leaf
-            return wide.words_of(leaf) if like.shape else np.array(leaf, like.dtype)
-
-        pairs = zip(jax.tree.leaves(state), self._types, strict=True)
-        return jax.tree.unflatten(self._structure, [as_array(*pair) for pair in pairs])

@@ -28,7 +28,16 @@ from jaxflow.data.host.cache import KEPT_BYTES
 from jaxflow.data.host.drawing import Draw, Drawn, counting_from
 from jaxflow.data.host.nodes import steps_of
 from jaxflow.data.host.steps import Given, Records
-from jaxflow.data.host.trail import VARIES, OtherItems, Role, Seen, Trail, Use, sampled_position
+from jaxflow.data.host.trail import (
+    VARIES,
+    VIEWS_REMEDY,
+    OtherItems,
+    Role,
+    Seen,
+    Trail,
+    Use,
+    sampled_position,
+)
 from jaxflow.errors import ReadError
 
 _SPENT = (
@@ -38,6 +47,10 @@ _SPENT = (
 _OTHER_ITEMS = (
     "is not what it was when it was read before, so {}. Make each start yield the same elements, "
     "and shuffle with jaxflow."
+)
+_OTHER_VIEWS = (
+    "differs from start to start, and the inputs of a zip would each start it, so they would "
+    f"disagree. {VIEWS_REMEDY}"
 )
 _NO_COPY = (
     "cannot be copied for each input of zip, as an open file cannot. Yield what it is opened from, "
@@ -103,6 +116,8 @@ class Restartable(Given):
             except OtherItems as error:
                 harm = _LOSES_ROWS if error.is_replay else _SHARES_ROWS
                 message = f"{self.label(error.position)} {_OTHER_ITEMS.format(harm)}"
+                if Use.VIEW in use and not error.is_replay:
+                    message = f"{self.label(error.position)} {_OTHER_VIEWS}"
                 # The pass was drawn in a block, and none of that may be handed out.
                 items, stop = [], unreadable(message, error.position)
             except _Spent:

@@ -8,6 +8,10 @@ from jaxflow.data.core import sampling
 from jaxflow.data.core.sampling import Digests
 
 VARIES = "varies"
+VIEWS_REMEDY = (
+    "Take all views in one host_map or map that returns a tuple, or begin each view with a "
+    "host_map and call map only after that."
+)
 
 
 def sampled_position(number: int) -> int:
@@ -37,6 +41,7 @@ class Use(enum.Flag):
     START = enum.auto()  # by `take`, which is a part once another pipeline reads the rest
     PART = enum.auto()  # by `skip` or `shard` of one pass
     PART_OF_PASSES = enum.auto()  # ... or after `repeat`, whose later passes may differ
+    VIEW = enum.auto()  # by an input of a zip that cannot share its pass with the others
 
 
 class Seen(NamedTuple):
@@ -70,7 +75,7 @@ class Trail:
     def is_part(self, use: Use, role: Role) -> bool:
         """Whether a pass that opens now must have the items of those before it."""
         self._is_divided |= bool(use & (Use.PART | Use.PART_OF_PASSES))
-        if Use.PART in use:
+        if use & (Use.PART | Use.VIEW):
             return True
         return bool(use) and self._is_divided and role is not Role.LATER
 

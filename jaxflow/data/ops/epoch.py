@@ -38,8 +38,11 @@ class StreamEpoch(RecordStream, Chained):
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         return self.upstream.pull(state, self.number, requested, capacity)
 
+    def input_epoch(self, state: Any, epoch: int) -> int:
+        return wide.int_of(self.number)
+
     def records(self, state: Any, epoch: int) -> Draw:
-        return records_from(self.upstream, state, wide.int_of(self.number))
+        return records_from(self.upstream, state, self.input_epoch(state, epoch))
 
 
 def build(upstream: Pipeline, n: Any) -> Built:

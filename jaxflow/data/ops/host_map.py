@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -12,14 +12,12 @@ import numpy as np
 
 from jaxflow.data.core import hashing, wide
 from jaxflow.data.core.arguments import Key, function, key_words, whole_number
-from jaxflow.data.core.faults import error_for
 from jaxflow.data.core.indexed import Lookup, Operator, Plan, Request, Unary, rows_at
 from jaxflow.data.core.metadata import (
     UNDECODED,
     Lineage,
     derive,
     inputs_of,
-    map_inputs,
     nodes_of,
     require_decoded,
 )
@@ -33,18 +31,18 @@ from jaxflow.data.handles.verbs import Trait, declare
 from jaxflow.data.host import elements, loading
 from jaxflow.data.host.boundary import HostStream, PlacesItself, as_records, placed, yields_records
 from jaxflow.data.host.collating import Collator, Job
-from jaxflow.data.host.drawing import Draw, Drawn, counting_from, draw_all
+from jaxflow.data.host.drawing import Draw, Drawn, counting_from
 from jaxflow.data.host.executors import keep_workers_to_cpu
 from jaxflow.data.host.fetching import numbers
 from jaxflow.data.host.functions import HostFunction, MaskingFunction, with_seeds
-from jaxflow.data.host.iterable import FromIterable, probing
-from jaxflow.data.host.loader import Loader, recorded_error
+from jaxflow.data.host.iterable import FromIterable
+from jaxflow.data.host.loader import Loader
 from jaxflow.data.host.loading import HostOperator
 from jaxflow.data.host.nodes import decoder_of, records_at, records_from, step_of
 from jaxflow.data.host.ports import SCALAR, HostPart, Port, Ports
 from jaxflow.data.host.steps import Records, Step
-from jaxflow.data.ops.shared.in_order import as_stream
-from jaxflow.data.ops.shuffle import RecordBuffer
+from jaxflow.data.ops.shared.first_values import first_values
+from jaxflow.data.ops.shared.unshared_views import checked_on_host
 from jaxflow.errors import ReadError
 
 
@@ -187,31 +185,6 @@ class _BlockMapper(HostPart):
         return jax.tree.unflatten(spec.structure, columns), int32(count), int32(fault)
 
 
-def _unshuffled(node: Any) -> Any:
-    """Any record tells the shapes, so no buffer need be filled for them."""
-    if isinstance(node, RecordBuffer):
-        return _unshuffled(node.upstream)
-    return map_inputs(_unshuffled, node)
-
-
-def first_values(verb: str, node: Any) -> Iterator[Any]:
-    """Its records' values, one by one. What is read from an iterable is kept to be read again."""
-    stream = as_stream(_unshuffled(node))
-    draw, stop = records_from(stream, stream.start(), 0), None
-    while stop is None:
-        with probing(stream), jax.core.eval_context():
-            records, _, stop, _ = draw_all(draw, 1)
-            values = decoder_of(stream).evaluate(records) if records.payloads else ()
-        for value in values:
-            if type(value) is ReadError:
-                raise value
-            yield value
-    if isinstance(stop, ReadError):
-        raise stop
-    if stop:
-        raise recorded_error(node, stop) or error_for(verb, stop, 0)
-
-
 def _first_value(node: Any) -> Any:
     """Under on_error="mask", the first that is not masked, if there is one."""
     tried = 0
@@ -265,7 +238,7 @@ def build(
     if isinstance(upstream, StreamHostMap) and upstream.follows_device:
         source, follows_device = upstream, True
     else:
-        source = as_records(upstream)
+        source = checked_on_host(verb, as_records(upstream))
     decoder = decoder_of(source)
     step = HostFunction(*(arguments := (f, decoder, key is not None, threads, executor)))
     if on_error == "mask":

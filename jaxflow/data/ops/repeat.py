@@ -1,5 +1,7 @@
 """Several passes, each of which is an epoch of its input."""
 
+import functools
+import math
 from typing import Any
 
 import jax
@@ -33,7 +35,8 @@ from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.rebatching import Edit
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
-from jaxflow.data.host.drawing import Draw, Drawn
+from jaxflow.data.host.boundary import StreamFromDevice, runs_on_host
+from jaxflow.data.host.drawing import Draw, Drawn, draw_all, passed_over
 from jaxflow.data.host.nodes import RecordStream, records_from
 from jaxflow.data.host.steps import Records
 
@@ -121,6 +124,28 @@ class StreamRepeat(RecordStream, Stateful):
 
     passes_elements = True
 
+    def input_epoch(self, state: Any, epoch: int) -> int:
+        with wide.arithmetic():
+            return int(pass_number(u64(epoch), self.count, u64(count_of(state[0]))))
+
+    def in_other_layout(self, state: Any, epoch: int) -> tuple[Stream, Any] | None:
+        """At the end, the device has gone on to a next pass, and the host is still in the last."""
+        if not self.count or Lineage.ON_HOST not in self.meta.lineage:
+            return None
+        passes, first = count_of(state[0]), self.upstream.start()
+        records = self.upstream
+        if not runs_on_host(records):
+            records = StreamFromDevice(records.meta, records.source_info, records)
+        last_pass = functools.partial(
+            records_from, records, epoch=self.input_epoch([self.count - 1], epoch)
+        )
+        if passes == self.count:
+            _, inner = passed_over(last_pass(first), first, math.inf)
+            return self, (wide.words_of(passes - 1), int32(), inner)
+        if passes == self.count - 1 and not draw_all(last_pass(state[2]), 1).size:
+            return self, (wide.words_of(self.count), int32(1), first)
+        return None
+
     def records(self, state: Any, epoch: int) -> Draw:
         passes, empty_passes, first = count_of(state[0]), int(state[1]), state[2]
         inner: Draw | None = None
@@ -130,9 +155,7 @@ class StreamRepeat(RecordStream, Stateful):
             if passes == self.count or empty_passes > self._patience:
                 return Drawn(Records([], []), int, Fault.NONE)
             if inner is None:
-                with wide.arithmetic():
-                    number = int(pass_number(u64(epoch), self.count, u64(passes)))
-                inner = records_from(self.upstream, first, number)
+                inner = records_from(self.upstream, first, self.input_epoch([passes], epoch))
             drawn, done = inner(count), passes
             empty_passes *= not drawn.size
             if drawn.stop == Fault.NONE:

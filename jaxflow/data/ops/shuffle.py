@@ -1,6 +1,7 @@
 """A permutation of indexed data, and a buffer for streams."""
 
 import bisect
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -38,8 +39,8 @@ from jaxflow.data.core.stream import (
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
-from jaxflow.data.host.boundary import HostStream
-from jaxflow.data.host.drawing import Draw, Drawn
+from jaxflow.data.host.boundary import HostStream, as_records
+from jaxflow.data.host.drawing import Draw, Drawn, passed_over
 from jaxflow.data.host.nodes import HasHostForm, records_from
 from jaxflow.data.host.steps import Records
 from jaxflow.data.ops.shared.in_order import as_stream
@@ -126,6 +127,18 @@ class ArrayBuffer(HasHostForm, Buffered):
     def on_host(self) -> Stream:
         return RecordBuffer(self.meta, self.source_info, self.upstream, self.key, self.buffer_size)
 
+    def in_other_layout(self, state: Any, epoch: int) -> tuple[Stream, Any] | None:
+        if Lineage.ON_HOST not in self.meta.lineage:
+            return None
+        records = as_records(self.upstream)
+        other = RecordBuffer(self.meta, self.source_info, records, self.key, self.buffer_size)
+        given = count_of(state.draws)
+        if state.draining:
+            first = records.start()
+            length, _ = passed_over(records_from(records, first, epoch), first, math.inf)
+            given = length - int(state.filled)
+        return other, passed_over(other.records(other.start(), epoch), other.start(), given)[1]
+
     def start(self) -> Any:
         rows = self.blank(self.buffer_size)
         return _Buffer(wide.zero(), int32(), jnp.zeros((), bool), rows, self.upstream.start())
@@ -203,6 +216,14 @@ class RecordBuffer(HostStream, Buffered):
 
     def records(self, state: Any, epoch: int) -> Draw:
         return _Shuffling(self, state, epoch).draw
+
+    def in_other_layout(self, state: Any, epoch: int) -> tuple[Stream, Any] | None:
+        given, arrived, size = count_of(state[0]), count_of(state[1]), self.buffer_size
+        wanted = given + size - arrived if given else 0
+        more, inner = passed_over(records_from(self.upstream, state[2], epoch), state[2], wanted)
+        draws, filled = max(arrived + more - size, 0), arrived + more - given
+        other = ArrayBuffer(self.meta, self.source_info, self.upstream, self.key, size)
+        return other, _Buffer(wide.words_of(draws), int32(filled), np.False_, None, inner)  # type: ignore[arg-type]
 
     def reached(self, state: Any, ahead: int) -> Reached:
         given, replayed_from = furthest(state[0]) + ahead, furthest(state[1])

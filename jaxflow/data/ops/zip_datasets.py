@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
@@ -29,6 +29,7 @@ from jaxflow.data.host.steps import Records, Step
 from jaxflow.data.host.views import draws_in_step
 from jaxflow.data.ops.shared.joined_views import placed_with_views
 from jaxflow.data.ops.shared.joining import Joined, of_one_kind
+from jaxflow.data.ops.shared.unshared_views import checked_on_device
 
 
 @pytree
@@ -47,7 +48,7 @@ class Zip(RecordOperator):
     def segments(self) -> Segments:
         return segments.overlay([operator.segments() for operator in self.inputs], self.size)
 
-    passes_elements = True
+    passes_elements = zips_inputs = True
 
     def records(self, plan: Plan) -> Records:
         return zipped([records_at(x, part) for x, part in zip(self.inputs, plan, strict=True)])
@@ -111,13 +112,9 @@ class StreamZip(PlacesItself, Joined):
     def decoder(self) -> Step:
         return Zipping(list(map(decoder_of, self.inputs)))
 
-    def counters(self, state: Any) -> Iterator[Any]:
-        """Its inputs keep in step, and the first of `enumerate` may count batches."""
-        return self.inputs[-1].counters(state[-1])
-
 
 def build(pipelines: Sequence[Pipeline]) -> Built:
-    return side_by_side("zip", pipelines), stage("zip", inputs=len(pipelines))
+    return checked_on_device(side_by_side("zip", pipelines)), stage("zip", inputs=len(pipelines))
 
 
 def side_by_side(verb: str, pipelines: Sequence[Pipeline]) -> Pipeline:

@@ -21,6 +21,7 @@ from jaxflow.data.core.stream import int32, iota, zeros
 from jaxflow.data.handles import encoding
 from jaxflow.data.host.fetching import Planner
 from jaxflow.data.read.base import Block, Reader, Ready, element_of, fetch, fetch_block, shown
+from jaxflow.data.read.look_ahead import Ahead, LookAhead, Steps
 from jaxflow.errors import OutOfRangeError
 
 # Enough steps to make planning vectorise, and few enough that their plans stay in cache.
@@ -47,13 +48,12 @@ class State(NamedTuple):
 class _Eager:
     """What reading from Python keeps between calls. A copy of the reader starts afresh."""
 
-    ahead: tuple[int, list[tuple[Element, State]]]
-    """The position that `next` would read in order, and its results from there on, last first."""
     latest: tuple[State | None, int] = None, 0
     """The state that `next` last gave, and its position, which is slow to read from the device."""
 
     def __init__(self, operator: Operator) -> None:
         self.operator, self.planner, self.count = operator, Planner(operator), 0
+        self.look_ahead = LookAhead()
 
     def __reduce__(self) -> Any:
         return _Eager, (self.operator,)
@@ -142,16 +142,17 @@ class IndexedReader(Reader):
             return None
         self.pipeline.meta.spec.require_representable()
         eager, state = self._eager, placed_for(self.pipeline, state)
-        # Taken out, so that no other thread hands out the same buffers.
-        expected, steps = vars(eager).pop("ahead", (None, []))
+        ahead = eager.look_ahead.take(position)
+        steps: Steps
         if self._is_early:
             steps = [(*self._early(position, 1), self.state_at(position + 1))]
-        elif position != expected or is_debugging():
+        elif ahead is None or is_debugging():
             steps = [fetch(self, state)]
-        elif not steps:
-            steps = _fetch_steps(self, state)[::-1]
+        else:
+            steps = ahead.steps or _fetch_steps(self, state)[::-1]
         element, after = steps.pop()
-        eager.ahead, eager.latest = (position + 1, steps), (after, position + 1)
+        eager.look_ahead.leave(position + 1, Ahead(steps))
+        eager.latest = after, position + 1
         return element, after
 
     def ready(self, state: State) -> Generator[Ready, None, None]:

@@ -3,10 +3,6 @@
 import collections
 from typing import Any
 
-import jax
-import numpy as np
-
-from jaxflow.data.core import sampling
 from jaxflow.data.core.metadata import nodes_of
 from jaxflow.data.core.schedules import Scheduled
 from jaxflow.data.handles import changes, encoding
@@ -15,7 +11,7 @@ from jaxflow.data.handles.fingerprints import Fingerprint, HoldsRows
 from jaxflow.data.handles.recipe import Recipe
 from jaxflow.data.host.nodes import step_of
 from jaxflow.data.host.steps import Step
-from jaxflow.data.ops.pack import open_rows
+from jaxflow.data.read import places
 from jaxflow.data.read.base import AnyState, Reader
 from jaxflow.data.read.reaching import reached
 from jaxflow.errors import HandleError
@@ -117,17 +113,20 @@ def _sources(reader: Reader) -> list[HoldsRows]:
     return [node for node in nodes_of(reader.pipeline) if isinstance(node, HoldsRows)]
 
 
-def _place(reader: Reader, state: AnyState) -> str:
-    found = jax.device_get(list(reader.pipeline.counters(open_rows.without(state.held))))
-    return sampling.digest(np.asarray(count).tobytes() for count in found)
+def _place(reader: Any, state: AnyState) -> str:
+    return places.place(reader.pipeline, reader.stored_arrays(state.held))
 
 
 def _replayed(reader: Any, contents: Contents) -> AnyState:
+    def is_in_place(state: AnyState) -> bool:
+        found = places.places(reader.pipeline, reader.stored_arrays(state.held))
+        return "place" not in contents.record or contents.record["place"] in found
+
     state = reader.replayed(contents.position)
-    if contents.record.get("place") in (None, _place(reader, state)):
+    if is_in_place(state):
         return state
     _, more, past_the_end = reader.pull(state, 1, 1)
-    if more or _place(reader, past_the_end) != contents.record["place"]:
+    if more or not is_in_place(past_the_end):
         raise HandleError(
             f"With these maps the stream must be read again, and after {contents.position:,} steps "
             "it is at another row than the handle. Either a map has altered the order, by changing "

@@ -22,9 +22,10 @@ from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Stream, int32
 from jaxflow.data.core.wide import u64
 from jaxflow.data.handles import encoding, stream_state
-from jaxflow.data.ops.pack import open_rows
+from jaxflow.data.handles.stream_state import Codec, HasCodec
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import Block, Reader, Ready, elements_of, fetch, shown
+from jaxflow.data.read.look_ahead import Ahead, LookAhead
 
 _FOLD_BYTES, _MAX_FOLD_BLOCK = 2**20, 1024
 
@@ -48,17 +49,6 @@ class StreamState(NamedTuple):
     def __repr__(self) -> str:
         arrays = [leaf for leaf in jax.tree.leaves(self.held) if hasattr(leaf, "dtype")]
         return shown(self, "failed", f", holding {Spec.of(arrays).nbytes:,} bytes")
-
-
-class _Ahead(NamedTuple):
-    """What an eager `next` or `done` leaves for the following one."""
-
-    leaves: list[Any]
-    """Of the state that is expected."""
-    steps: list[tuple[Element, StreamState]]
-    """What `next` gives from there on, last first."""
-    in_order: int
-    """How many elements have been read one after another."""
 
 
 @pytree
@@ -140,11 +130,9 @@ class StreamReader(Reader):
     def peek(self, verb: str, state: StreamState) -> tuple[Element, StreamState] | None:
         """Checking a state waits for the device, so the one that was last given out is trusted."""
         leaves = jax.tree.leaves(state)
-        # Taken out, so that no other thread hands out the same buffers.
-        known, steps, in_order = vars(self).pop("_ahead", _Ahead([], [], 0))
-        if not (known and len(known) == len(leaves) and all(map(operator.is_, known, leaves))):
+        if (ahead := self._look_ahead.take(_ids(leaves))) is None:
             self.position(verb, state)
-            steps, in_order = [], 0
+        steps, in_order = ahead or ([], 0)
         if not steps and in_order >= EARLY_ELEMENTS:
             steps = self._sound_steps(state)[::-1]
         if not steps:
@@ -155,10 +143,15 @@ class StreamReader(Reader):
                 self.raise_faults(verb, steps[0][1])
         found = steps[-1]
         if verb != "done":
-            vars(self)["_ahead"] = _Ahead(jax.tree.leaves(found[1]), steps[:-1], in_order + 1)
+            after = jax.tree.leaves(found[1])
+            self._look_ahead.leave(_ids(after), Ahead(steps[:-1], in_order + 1), after)
         elif all(isinstance(leaf, jax.Array) for leaf in leaves):  # `next` will want it.
-            vars(self)["_ahead"] = _Ahead(leaves, steps, in_order)
+            self._look_ahead.leave(_ids(leaves), Ahead(steps, in_order), leaves)
         return found
+
+    @functools.cached_property
+    def _look_ahead(self) -> LookAhead:
+        return LookAhead()
 
     def _sound_steps(self, state: StreamState) -> list[tuple[Element, StreamState]]:
         """Several results of `next` for one wait on the device, as far as the first fault."""
@@ -227,12 +220,23 @@ class StreamReader(Reader):
     def _streams(self) -> list[Stream]:
         return [node for node in nodes_of(self.pipeline) if isinstance(node, Stream)]
 
+    @functools.cached_property
+    def _codecs(self) -> list[Codec]:
+        return list(dict.fromkeys(x.codec for x in self._streams if isinstance(x, HasCodec)))
+
+    def stored_arrays(self, held: Any) -> Any:
+        """A state without the parts that a handle stores in other ways."""
+        for codec in self._codecs:
+            held = codec.without(held)
+        return held
+
     def save(self, held: Any) -> dict[str, Any]:
-        held, listed = open_rows.taken_out(held)
-        fields = {"held": stream_state.encode(held)}
+        fields = {"held": stream_state.encode(self.stored_arrays(held))}
         for stream in self._streams:
             fields |= stream.handle_fields()
-        return fields | {"open": listed} if listed else fields
+        for codec in self._codecs:
+            fields |= codec.fields(held)
+        return fields
 
     def stored_bytes(self) -> int:
         return self._state_spec.nbytes + sum(each.other_form_bytes() for each in self._streams)
@@ -241,8 +245,13 @@ class StreamReader(Reader):
         return not all(x.fits_handle(contents.version, contents.record) for x in self._streams)
 
     def _decoded(self, record: dict[str, Any], like: Any) -> Any:
-        held = stream_state.decode(record.get("held"), open_rows.without(like))
-        return open_rows.put_back(self.pipeline, held, like, record.get("open"))
+        likes = [like]
+        for codec in self._codecs:
+            likes.append(codec.without(likes[-1]))
+        held = stream_state.decode(record.get("held"), likes.pop())
+        for codec in reversed(self._codecs):
+            held = codec.put_back(self.pipeline, held, likes.pop(), record)
+        return held
 
     def restore(self, contents: encoding.Contents) -> StreamState:
         if self._has_another_form(contents):
@@ -256,6 +265,10 @@ class StreamReader(Reader):
             return self._decoded(contents.record, self._state_spec.tree(len(positions)))
         states = {position: self.replayed(position) for position in set(positions)}
         return stacked([states[position] for position in positions])
+
+
+def _ids(leaves: list[Any]) -> tuple[int, ...]:
+    return tuple(map(id, leaves))
 
 
 @bounded_jit()

@@ -17,6 +17,7 @@ from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Pulled, gather, int32, iota, scatter, zeros
 from jaxflow.data.ops import ragged
 from jaxflow.data.ops.pack import rule
+from jaxflow.data.ops.pack.open_rows import ListsOpenRows
 from jaxflow.data.ops.pack.rule import OPEN_ROWS, OpenRows, Pack, Place
 from jaxflow.data.ops.ragged import Documents
 from jaxflow.data.ops.shared import bits
@@ -66,7 +67,7 @@ class _Fitting(NamedTuple):
 
 
 @pytree
-class DevicePack(Pack):
+class DevicePack(ListsOpenRows, Pack):
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         place, upstream, limit = self.place_in(state), self.upstream, search_limit(self.upstream)
         inputs = min(ragged.documents_for(upstream, capacity * self.length), max(upstream.size, 1))

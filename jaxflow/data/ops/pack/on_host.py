@@ -25,6 +25,7 @@ from jaxflow.data.host.loader import Loader, cache_of
 from jaxflow.data.host.nodes import decoder_of, records_at, records_from
 from jaxflow.data.host.steps import Collated, Evaluation, Records, Step, Values
 from jaxflow.data.ops.pack import rule
+from jaxflow.data.ops.pack.open_rows import ListsOpenRows
 from jaxflow.data.ops.pack.rule import OPEN_ROWS, OpenRows, Pack, Place
 from jaxflow.data.ops.shared.consuming import search_limit
 from jaxflow.errors import ReadError
@@ -108,7 +109,7 @@ class Packing(Step):
 
 
 @pytree
-class HostPack(HostStream, Pack):
+class HostPack(HostStream, ListsOpenRows, Pack):
     step: Packing = static()
 
     def records(self, state: Any, epoch: int) -> Draw:

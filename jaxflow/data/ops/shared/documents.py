@@ -23,9 +23,9 @@ from jaxflow.data.host.arrow import ArrowRows
 from jaxflow.data.host.boundary import as_records, yields_records
 from jaxflow.data.host.documents import Spans, token_of
 from jaxflow.data.host.nodes import HasHostForm, step_of
-from jaxflow.data.ops import host_map, ragged
+from jaxflow.data.ops import ragged
+from jaxflow.data.ops.shared.first_values import first_values
 from jaxflow.data.ops.shared.origins import index_arithmetic
-from jaxflow.data.ops.zip_datasets import StreamZip, Zip
 from jaxflow.errors import ReadError
 
 _MAX_EMPTY = 10_000
@@ -119,7 +119,7 @@ def _host_token(verb: str, records: Any) -> Spec:
 
 
 def _taking_turns(node: Any) -> list[Any]:
-    if not node.passes_elements or isinstance(node, Zip | StreamZip):
+    if not node.passes_elements or node.zips_inputs:
         return [node]
     return [each for upstream in inputs_of(node) for each in _taking_turns(upstream)]
 
@@ -131,7 +131,7 @@ def _first_token(verb: str, records: Any) -> Spec:
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(first)}
     if Lineage.UNDECODED not in records.meta.lineage and len(lengths) == 1 and min(lengths) > (0,):
         return token_of(first)
-    for number, item in zip(range(_MAX_EMPTY), host_map.first_values(verb, records), strict=False):
+    for number, item in zip(range(_MAX_EMPTY), first_values(verb, records), strict=False):
         try:
             document = documents.arrays_of(item)
         except (ValueError, TypeError) as problem:

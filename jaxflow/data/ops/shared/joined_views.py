@@ -14,11 +14,25 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxflow.data.core.indexed import Operator
-from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, require_decoded
+from jaxflow.data.core.metadata import (
+    Lineage,
+    Node,
+    inputs_of,
+    map_inputs,
+    nodes_of,
+    require_decoded,
+)
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import Chained, Pulled, Stream, numbered
-from jaxflow.data.host.boundary import FromHost, HostStream, PlacesItself, placed, runs_on_host
+from jaxflow.data.host.boundary import (
+    FromHost,
+    HostStream,
+    PlacesItself,
+    StreamFromDevice,
+    placed,
+    runs_on_host,
+)
 from jaxflow.data.host.combining import zipped
 from jaxflow.data.host.drawing import Draw, Drawn
 from jaxflow.data.host.loader import Loader
@@ -45,14 +59,15 @@ class _Branch(NamedTuple):
 def placed_with_views(stream: Stream, ports: Ports, zip_indexed: ZipIndexed) -> Stream:
     """`placed`, for a zip."""
     place = functools.partial(placed, ports=ports)
-    uses = collections.Counter(steps_of(stream))
-    if not (repeated := {step for step, count in uses.items() if count > 1}):
+    steps = steps_of(stream)
+    if len(set(steps)) == len(steps):
         return map_inputs(place, stream)
+    extended = _extended_steps(stream)
     first = stream.start()
-    branches = list(_branches(stream, numbered(first), (), repeated))
+    branches = list(_branches(stream, numbered(first), (), extended))
     groups = [_views_beside(branch, branches) for branch in branches]
     views = [_view(*pair, zip_indexed) for pair in zip(branches, groups, strict=True)]
-    joined = map_inputs(place, _with_branches(stream, iter(views), repeated))
+    joined = map_inputs(place, _with_branches(stream, iter(views), extended))
     if not any(isinstance(view, _View) for view in views):
         return joined
 
@@ -72,39 +87,65 @@ def placed_with_views(stream: Stream, ports: Ports, zip_indexed: ZipIndexed) -> 
     return _Regrouped(stream.meta, stream.source_info, joined, first, tuple(inward), tuple(outward))
 
 
-def _is_branch(stream: Stream, repeated: set[Step]) -> bool:
-    if Lineage.ON_HOST not in stream.meta.lineage:
+def passes_of(stream: Stream) -> list[set[tuple[Step, Hashable]]]:
+    """For each input of a zip, its steps, each with what identifies the pass that runs it."""
+    extended, numbers = _extended_steps(stream), numbered(stream.start())
+    pairs = zip(inputs_of(stream), stream.input_states(numbers), strict=True)
+    by_input = [list(_branches(each, own, (), extended)) for each, own in pairs]
+    branches = [branch for own in by_input for branch in own]
+
+    def pass_of(branch: _Branch) -> Hashable:
+        return jax.tree.structure(_views_beside(branch, branches)[0].stream)
+
+    return [
+        {(step, pass_of(branch)) for branch in own for step in steps_of(branch.stream)}
+        for own in by_input
+    ]
+
+
+def _maps_of_blocks(node: Node) -> list[Step]:
+    """The host_maps that end here, if they map blocks of a stream on the device."""
+    if isinstance(node, HostStream) and node.returns_to_device:
+        return [node.step, *_maps_of_blocks(*inputs_of(node))]
+    return []
+
+
+def _extended_steps(stream: Stream) -> set[Step]:
+    """Those maps of blocks that one view follows with a host_map of its own.
+
+    That takes their very results, so only a stage on the host can share them.
+    """
+    uses = collections.Counter(steps_of(stream))
+    chains = [steps for steps in map(_maps_of_blocks, nodes_of(stream)) if steps[1:]]
+    return {inner for outer, inner, *_ in chains if uses[inner] > uses[outer]}
+
+
+def _is_branch(stream: Stream, extended: set[Step]) -> bool:
+    if Lineage.ON_HOST not in stream.meta.lineage or isinstance(stream, StreamFromDevice):
         return False
-    if not (isinstance(stream, HostStream) and stream.returns_to_device):
-        return isinstance(stream, InOrder) or runs_on_host(stream)
-    # A host_map straight after another takes its very results, which only the host can share.
-    (upstream,) = inputs_of(stream)
-    while upstream.returns_to_device:
-        if upstream.step in repeated and stream.step not in repeated:
-            return True
-        (upstream,) = inputs_of(upstream)
-    return False
+    is_stage = isinstance(stream, InOrder) or runs_on_host(stream)
+    return is_stage or not extended.isdisjoint(_maps_of_blocks(stream))
 
 
 def _branches(
-    stream: Stream, numbers: Any, path: tuple[Hashable, ...], repeated: set[Step]
+    stream: Stream, numbers: Any, path: tuple[Hashable, ...], extended: set[Step]
 ) -> Iterator[_Branch]:
-    if _is_branch(stream, repeated):
+    if _is_branch(stream, extended):
         yield _Branch(stream, path, jax.tree.leaves(numbers))
         return
-    is_in_step = stream.zips_inputs or not stream.moves_rows or isinstance(stream, HostStream)
+    is_in_step = stream.zips_inputs or not stream.moves_rows or isinstance(stream, StreamFromDevice)
     pairs = zip(inputs_of(stream), stream.input_states(numbers), strict=False)
     for number, (upstream, own) in enumerate(pairs):
         way = path if is_in_step else (*path, type(stream), number)
-        yield from _branches(upstream, own, way, repeated)
+        yield from _branches(upstream, own, way, extended)
 
 
-def _with_branches(node: Any, branches: Iterator[Stream], repeated: set[Step]) -> Any:
+def _with_branches(node: Any, branches: Iterator[Stream], extended: set[Step]) -> Any:
     if not isinstance(node, Stream):
         return node
-    if _is_branch(node, repeated):
+    if _is_branch(node, extended):
         return next(branches)
-    return map_inputs(lambda upstream: _with_branches(upstream, branches, repeated), node)
+    return map_inputs(lambda upstream: _with_branches(upstream, branches, extended), node)
 
 
 def _views_beside(branch: _Branch, branches: Sequence[_Branch]) -> list[_Branch]:
