@@ -57,15 +57,18 @@ def from_npy(paths: Any) -> Dataset:
                 f"from_npy: {file.name} holds {file.rows.dtype}{list(file.rows.shape)}. Save "
                 "numbers or booleans, with rows along axis 0."
             )
-    dtypes = (conversion.device_dtype(file.rows.dtype) for file in opened)
     specs = [
-        Spec.of(jax.ShapeDtypeStruct(file.rows.shape[1:], dtype))
-        for file, dtype in zip(opened, dtypes, strict=True)
+        _row_spec(file.rows.shape[1:], conversion.device_dtype(file.rows.dtype)) for file in opened
     ]
     require_same("from_npy", "file", specs)
     size = sum(len(file.rows) for file in opened)
     meta = Metadata(size, specs[0], lineage=Lineage.ON_HOST)
     return _source("from_npy", meta, Files(opened))
+
+
+@functools.lru_cache(8)  # Thousands of files have the same.
+def _row_spec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
+    return Spec.of(jax.ShapeDtypeStruct(shape, dtype))
 
 
 def from_source(source: Any, *, threads: int = 1) -> Dataset:

@@ -21,7 +21,7 @@ _ARRAY_FORMATS = None, "numpy", "jax", "tensorflow", "torch"
 
 class ArrowRows(Batches):
     sees_batches = False  # One with a transform is read a row at a time.
-    reads_arrays = is_mapped = True
+    reads_arrays, mapped_parts = True, 1
 
     @functools.cached_property
     def _columns(self) -> list["_Column"] | None:

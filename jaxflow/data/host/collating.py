@@ -249,16 +249,24 @@ class _Writer:
         self._node, self._head = node, head
 
     def collate(self, evaluation: Evaluation, records: Records, columns: list[Array]) -> Collated:
-        filled = self.decoder.fill(records, columns, evaluation)
-        return filled or self.write(evaluation.values(self.decoder, records), records, columns)
+        if filled := self.decoder.fill(records, columns, evaluation):
+            return filled
+        if self.spec.nbytes <= conversion.SMALL_BYTES:
+            return self.write(evaluation.values(self.decoder, records), records, columns)
+        return self.write(evaluation.fleeting_values(self.decoder, records), records, columns)
 
     def write(self, values: Values, records: Records, columns: list[Array]) -> Collated:
         if self.spec.nbytes <= conversion.SMALL_BYTES:
             values = list(values)
             if conversion.stacked_at_once(values, self.spec, columns):
                 return Collated(len(values), None)
+        # An array that is just what a row holds needs no judging.
+        is_one_array = jax.tree_util.treedef_is_leaf(self.spec.structure)
+        plain = self.spec.leaves[0] if is_one_array else None
         for row, value in enumerate(values):
-            if error := self._write_row(value, records, columns, row):
+            if type(value) is np.ndarray and (value.shape, value.dtype) == plain:
+                columns[0][row] = value
+            elif error := self._write_row(value, records, columns, row):
                 return Collated(row, error)
         return Collated(len(records.payloads), None)
 
@@ -275,8 +283,6 @@ class _Writer:
     def _merged_ids(self, value: Any) -> ReadError | None:
         search, name, spec = self.steps[0].id_search, self.steps[0].name, self.spec
         if not search.is_open(spec):
-            return None
-        if type(value) is np.ndarray and value.dtype == np.float32:
             return None
         if not search.is_due(spec, fields := _as_rows([value])):
             return None

@@ -138,10 +138,6 @@ def store(culprit: str, source: Array, target: Array) -> None:
 
 def write(item: Any, spec: Spec, columns: list[Array], row: int) -> str | None:
     """Writes one item into `columns`, or says why it cannot."""
-    is_one_array = type(item) is np.ndarray and spec.structure == _LEAF
-    if is_one_array and (item.shape, item.dtype) == spec.leaves[0]:
-        columns[0][row] = item
-        return None
     try:
         leaves, structure = jax.tree.flatten(as_arrays(item))
         if structure != spec.structure or not all(map(_fits, leaves, spec.leaves)):

@@ -15,6 +15,7 @@ import os
 import random
 import sys
 import types
+import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,7 +25,15 @@ import numpy as np
 from jaxflow.data.core.spec import Array
 from jaxflow.errors import ReadError
 
-IMMUTABLE = {bytes, str, int, float, bool, type(None)}
+IMMUTABLE = {
+    bytes,
+    str,
+    int,
+    float,
+    bool,
+    type(None),
+    *(np.dtype(x).type for x in "?bBhHiIlLqQefd"),
+}
 MAX_OBJECTS, MAX_DEPTH = 4096, 6
 """Objects past these limits are left shared, since records that link to one another have no end.
 Dicts, lists, tuples and arrays do not count."""
@@ -44,6 +53,12 @@ _NEVER_COPIED = (
     types.FunctionType,
     types.MethodType,
 )
+_SPECIAL = {"nbytes", "read"} | {
+    f"__{name}__"
+    for name in ("slots", "new", "copy", "reduce", "reduce_ex", "getstate", "setstate", "next")
+}
+_simple_classes = weakref.WeakSet[type]()
+"""Those that have been met. Asking a class how it is copied takes longer than copying."""
 
 
 def own_copy(record: Any) -> Any:
@@ -102,9 +117,12 @@ class Copier:
             self.nbytes += part.nbytes
             return part.copy()
         if kind is dict and not self._enclosing:
-            return {key: self.copy(value) for key, value in part.items()}
+            return self._fields(part)
         if kind is tuple and not self._enclosing and len(part) <= _MAX_FIELDS:
             return tuple([self.copy(field) for field in part])
+        if kind in _simple_classes and jax.tree_util.all_leaves([part]):
+            self.nbytes += _ENTRY_BYTES
+            return self._object(part, is_simple=True)
         if isinstance(part, np.ndarray):
             return self._array(part)
         if kind is dict:  # JAX would sort the keys.
@@ -129,8 +147,21 @@ class Copier:
         elif _is_resource(kind) or (_is_service(kind) and not is_record):
             duplicate = part
         else:
-            duplicate = self._object(part)
+            duplicate = self._object(part, is_simple=False)
+            if _is_simple(kind):
+                _simple_classes.add(kind)
         self.nbytes += _own_bytes(duplicate)
+        return duplicate
+
+    def _fields(self, fields: dict[Any, Any]) -> dict[Any, Any]:
+        duplicate = fields.copy()
+        for name, value in fields.items():
+            kind = type(value)
+            if kind is np.ndarray and not value.dtype.hasobject:
+                self.nbytes += value.nbytes
+                duplicate[name] = value.copy()
+            elif kind is not int:
+                duplicate[name] = self.copy(value)
         return duplicate
 
     def _entries(self, container: Any, entries: Collection[Any]) -> list[Any]:
@@ -162,25 +193,28 @@ class Copier:
                 duplicate.flat[place] = entry
         return duplicate
 
-    def _object(self, part: Any) -> Any:
+    def _object(self, part: Any, is_simple: bool) -> Any:
         self._objects = objects = self._objects or {}
         if id(part) in objects:
             return objects[id(part)][1]
         if len(objects) == MAX_OBJECTS or self._depth == MAX_DEPTH:
             return part
-        attributes = _attributes(part)
+        attributes = vars(part) if is_simple else _attributes(part)
         if not attributes and isinstance(part, Hashable):
             return part  # It has no state that Python can see, and says that it does not change.
         try:
-            duplicate = copy.copy(part)
+            duplicate = object.__new__(type(part)) if is_simple else copy.copy(part)
         except Exception:  # It is a lock or a connection, say.
             return part
         if duplicate is not part:
             objects[id(part)] = part, duplicate
             outer, self._enclosing = self._enclosing, (*self._enclosing, part)
             self._depth += 1
-            self._copy_attributes(part, attributes, duplicate)
-            self._copy_entries(part, duplicate)
+            if is_simple:
+                vars(duplicate).update(self._fields(attributes))
+            else:
+                self._copy_attributes(part, attributes, duplicate)
+                self._copy_entries(part, duplicate)
             self._enclosing, self._depth = outer, self._depth - 1
         return duplicate
 
@@ -210,6 +244,12 @@ class Copier:
 
 def _are_numbers(entries: Collection[Any]) -> bool:
     return _NUMBERS.issuperset(map(type, entries))
+
+
+def _is_simple(kind: type) -> bool:
+    """Whether it is a dataclass with no base, whose objects are nothing but their `__dict__`."""
+    is_alone = dataclasses.is_dataclass(kind) and kind.__bases__ == (object,)
+    return is_alone and _SPECIAL.isdisjoint(vars(kind))
 
 
 def _is_buffer(kind: type) -> bool:

@@ -131,7 +131,8 @@ class Feed:
         is_running_low = self._end - stop <= self._pace.length
         if loader.reads_ahead and self._may_read_ahead and is_running_low and self.fault is None:
             self._decoding = self._decoding or loader.pool.submit(self._next_chunk, loader, 0)
-        self.release(offset, loader.cache)
+        # The last chunk stays even at the end, where a state within it may still be wanted.
+        self.release(min(offset, self._end - 1), loader.cache)
         state = self._copy(offset, stop, columns)
         seconds = max(stop - self._handed_out, 0) * self._seconds_each
         self._handed_out = max(stop, self._handed_out)

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -47,7 +47,10 @@ class File:
     @classmethod
     def _opened(cls, path: Path) -> "File":
         try:
-            rows = np.lib.format.open_memmap(path, "r")
+            if sys.platform == "win32":  # It has no low limit on open files.
+                return cls.of(np.lib.format.open_memmap(path, "r"))
+            with open(path, "rb") as file:
+                return cls._mapped(str(path), file)
         except (ValueError, EOFError) as error:
             remedy = "For a raw file, pass np.memmap(path, dtype, mode='r')."
             if path.suffix.lower() == ".npz":
@@ -55,9 +58,19 @@ class File:
             raise ValueError(
                 f"from_npy: {path} is cut short, or is no .npy file of numbers ({error}). " + remedy
             ) from error
-        if sys.platform == "win32":  # It has no low limit on open files.
-            return cls.of(rows)
-        name, end, inode = str(path), rows.offset + rows.nbytes, path.stat().st_ino
+
+    @classmethod
+    def _mapped(cls, name: str, file: BinaryIO) -> "File":
+        npy = np.lib.format
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds Python objects")
+        offset, status = file.tell(), os.fstat(file.fileno())
+        end, inode = offset + math.prod(shape) * dtype.itemsize, status.st_ino
+        if status.st_size < end:
+            raise ValueError(f"it has {status.st_size:,} of {end:,} bytes")
 
         def lost() -> int:
             try:
@@ -66,8 +79,10 @@ class File:
                 return 0
             return end - now.st_size if now.st_ino == inode else 0  # A map outlives its name.
 
-        mapped = np.ndarray(rows.shape, rows.dtype, _mapped(path, end), rows.offset, rows.strides)
-        return cls(name, mapped, lost)
+        rows = np.ndarray(
+            shape, dtype, _memory(file, end), offset, order="F" if is_fortran else "C"
+        )
+        return cls(name, rows, lost)
 
     def whole_rows(self) -> Array:
         """Those that the file still has."""
@@ -87,13 +102,12 @@ def _owner(array: Any) -> Any:
     return array
 
 
-def _mapped(path: Path, nbytes: int) -> memoryview:
+def _memory(file: BinaryIO, nbytes: int) -> memoryview:
     """Before Python 3.13, its own `mmap` keeps a descriptor open for each file."""
     libc = _libc()
-    with path.open("rb") as file:
-        address = libc.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    address = libc.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
     memory = (ctypes.c_char * nbytes).from_address(address)
     weakref.finalize(memory, libc.munmap, address, nbytes).atexit = False
     return memoryview(memory).toreadonly()
@@ -108,11 +122,12 @@ def _libc() -> Any:
 
 
 class Files(Step):
-    reads_arrays = is_mapped = True
+    reads_arrays = True
 
     def __init__(self, files: Sequence[File]) -> None:
         super().__init__("the files")
         self.files = [file for file in files if len(file.rows)]
+        self.mapped_parts = max(len(self.files), 1)
         self.bounds = np.cumsum([0, *(len(file.rows) for file in self.files)], dtype=np.int64)
         self._dtype = np.result_type(*{file.rows.dtype for file in files})
         self._is_head_checked = False

@@ -23,6 +23,7 @@ from jaxflow.errors import ReadError
 
 _log = logging.getLogger("jaxflow")
 _MASKED = ReadError("masked by an earlier host_map")
+_MASKED.is_masked = True  # type: ignore[attr-defined]
 
 # Under on_error="mask", failures are raised once they are the rule.
 MAX_FAILURES, _FAILING_SHARE, _MAX_IN_A_ROW = 256, 0.9, 1000
@@ -41,9 +42,16 @@ class _Raised(NamedTuple):
 
 
 def _results(
-    function: AnyFunction, arguments: Values, seeds: Sequence[int] | None, turns: Any = None
+    function: AnyFunction,
+    arguments: Values,
+    seeds: Sequence[int] | None,
+    turns: Any = None,
+    copies: bool = True,
 ) -> Iterator[Any]:
-    """An argument that is an error stays one. `turns` is held for each call."""
+    """An argument that is an error stays one. `turns` is held for each call.
+
+    Results are copied, since the function may fill the same buffer again.
+    """
     pool, array = reading.pool, np.ndarray
     rngs = itertools.repeat(None) if seeds is None else map(np.random.default_rng, seeds)
     for value, rng in zip(arguments, rngs, strict=False):
@@ -54,8 +62,8 @@ def _results(
                 turns.acquire()
             try:
                 value = function(value) if rng is None else function(value, rng)
-                # Copied, since the function may fill the same buffer again. Bytes cannot change.
-                if type(value) is not array or not isinstance(value.base, bytes):
+                # An array over bytes, as Pillow gives, cannot change.
+                if copies and not (type(value) is array and isinstance(value.base, bytes)):
                     value = copying.own_copy(value)
             except Exception as error:
                 value = _Raised(error, f"{type(error).__name__}: {error}")
@@ -109,6 +117,13 @@ class HostFunction(Step):
         return [(self.upstream, records)]
 
     def values(self, records: Records, inputs: Sequence[Values]) -> Iterator[Any]:
+        return self._values(records, inputs, copies=True)
+
+    def fleeting_values(self, records: Records, inputs: Sequence[Values]) -> Iterator[Any]:
+        """A function that takes turns may be called by another thread as soon as it returns."""
+        return self._values(records, inputs, copies=self._turns is not None)
+
+    def _values(self, records: Records, inputs: Sequence[Values], copies: bool) -> Iterator[Any]:
         (arguments,) = inputs
         seeds = [seed for _, seed in records.payloads] if self.has_seeds else None
         if self.executor is not None:
@@ -116,7 +131,7 @@ class HostFunction(Step):
         else:
             if self.upstream.lends_values:  # The function may change its argument.
                 arguments = copying.own_copies(arguments)
-            results = _results(self.function, arguments, seeds, self._turns)
+            results = _results(self.function, arguments, seeds, self._turns, copies)
         for position, result in zip(records.positions, results, strict=True):
             yield self._blamed(position, result) if type(result) is _Raised else result
 
@@ -175,13 +190,13 @@ class MaskingFunction(HostFunction):
         self.blank = jax.tree.unflatten(spec.structure, elements.blank(spec))
         return first
 
-    def values(self, records: Records, inputs: Sequence[Values]) -> Iterator[Any]:
+    def _values(self, records: Records, inputs: Sequence[Values], copies: bool) -> Iterator[Any]:
         if isinstance(self.upstream, MaskingFunction):  # What that has masked stays so.
             inputs = [(_MASKED if _is_all_masked(value) else value for value in inputs[0])]
-        return map(self._masked, super().values(records, inputs))
+        return map(self._masked, super()._values(records, inputs, copies))
 
     def _masked(self, value: Any) -> Any:
-        if type(value) is ReadError and value.args == _MASKED.args:  # It may have been pickled.
+        if type(value) is ReadError and hasattr(value, "is_masked"):  # It may have been pickled.
             self.last_was_real = False
             return self._absent()
         self._tries, self.last_was_real = self._tries + 1, type(value) is not ReadError

@@ -1,6 +1,5 @@
 """Reads rows from many arrays as if they were one."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -23,31 +22,36 @@ def gather_joined(
     piece: Callable[[int], Array], bounds: Array, starts: Array, result: Array
 ) -> None:
     """Fills `result[i]` with the rows from `starts[i]` on. Piece `n` starts at `bounds[n]`."""
-    run, piece = result.shape[1], functools.cache(piece)
     if len(bounds) == 2:
         return _gather(piece(0), starts, result, None)
-    numbers = np.searchsorted(bounds, starts, "right") - 1
+    run, numbers = result.shape[1], np.searchsorted(bounds, starts, "right") - 1
     within, crosses = starts - bounds[numbers], starts + run > bounds[numbers + 1]
+    counts = np.bincount(numbers[~crosses], minlength=len(bounds))
+    pieces = {number: piece(number) for number in np.flatnonzero(counts).tolist()}
+    is_one_of_many = ~crosses & (counts[numbers] >= _MANY)
+
+    singles = np.flatnonzero(~crosses & ~is_one_of_many)
+    entries = zip(
+        singles.tolist(), numbers[singles].tolist(), within[singles].tolist(), strict=True
+    )
+    for place, number, offset in entries:
+        result[place] = pieces[number][offset : offset + run]
+
+    places = np.flatnonzero(is_one_of_many)
+    places = places[np.argsort(numbers[places])]
+    for own in (
+        np.split(places, np.flatnonzero(np.diff(numbers[places])) + 1) if places.size else ()
+    ):
+        _gather(pieces[int(numbers[own[0]])], within[own], result, own)
+
     for place in np.flatnonzero(crosses).tolist():
         number, offset, filled = int(numbers[place]), int(within[place]), 0
         while filled < run:
-            rows = piece(number)[offset : offset + run - filled]
+            if number not in pieces:
+                pieces[number] = piece(number)
+            rows = pieces[number][offset : offset + run - filled]
             result[place, filled : filled + len(rows)] = rows
             number, offset, filled = number + 1, 0, filled + len(rows)
-    places = np.flatnonzero(~crosses)
-    places = places[np.argsort(numbers[places])]
-    numbers, within = numbers[places], within[places]
-    edges = np.flatnonzero(np.diff(numbers, prepend=-1))
-    targets, offsets = places.tolist(), within.tolist()
-    for number, first, end in zip(
-        numbers[edges].tolist(), edges.tolist(), [*edges[1:].tolist(), len(places)], strict=False
-    ):
-        rows = piece(number)
-        if end - first >= _MANY:
-            _gather(rows, within[first:end], result, places[first:end])
-        else:
-            for target, offset in zip(targets[first:end], offsets[first:end], strict=True):
-                result[target] = rows[offset : offset + run]
 
 
 def _gather(rows: Array, starts: Array, result: Array, places: Array | None) -> None:

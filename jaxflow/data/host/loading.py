@@ -216,13 +216,15 @@ def _innermost(fetches: Sequence[Fetch]) -> list[Fetch]:
 def _with_parts(plan: Plan, fetches: Sequence[Fetch], parts: Sequence[Plan]) -> Plan:
     """The plan with a part in place of each of these lookups, at whatever depth."""
     by_lookup = {id(fetch.lookup): part for fetch, part in zip(fetches, parts, strict=True)}
+    return _replaced(plan, by_lookup)
 
+
+def _replaced(plan: Plan, by_lookup: dict[int, Plan]) -> Plan:
     def replaced(part: Plan) -> Plan:
         if id(part) in by_lookup:
             return by_lookup[id(part)]
         if isinstance(part, Lookup):
-            inner = jax.tree.map(replaced, part.inner, is_leaf=_is_host_plan)
-            return dataclasses.replace(part, inner=inner)
+            return dataclasses.replace(part, inner=_replaced(part.inner, by_lookup))
         return part
 
     return jax.tree.map(replaced, plan, is_leaf=_is_host_plan)

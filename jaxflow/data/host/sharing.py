@@ -1,11 +1,13 @@
 """Shares records out among threads, and finds how many threads pay."""
 
+import collections
 import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from jaxflow.data.host.steps import Step
 from jaxflow.data.host.workers import Pool
@@ -15,6 +17,35 @@ _MAX_THREADS = max(32, _CORES)
 _LEVELS = sorted({1, _CORES, min(4 * _CORES, _MAX_THREADS), _MAX_THREADS})
 _CHEAP_SECONDS = 2e-5  # Handing such a record to a thread costs more than it does.
 _SLICE_SECONDS, _REMOTE_SLICE_SECONDS = 1e-3, 2e-2
+_RECENT = 4
+
+
+class _Block(NamedTuple):
+    cost: float
+    """The seconds for each record."""
+    busy: float
+    """How many cores were at work."""
+
+
+class _Slices:
+    """Deals a range out to threads, in order."""
+
+    def __init__(self, start: int, end: int) -> None:
+        self.end, self._start, self._lock = end, start, threading.Lock()
+
+    def take(self, length: int) -> range:
+        """It is empty once none is left."""
+        with self._lock:
+            start, self._start = self._start, self._start + length
+            return range(start, min(start + length, self.end))
+
+    def end_at(self, end: int) -> None:
+        with self._lock:
+            self.end = min(self.end, end)
+
+    def close(self) -> None:
+        with self._lock:
+            self._start = self.end
 
 
 class Sharing:
@@ -26,8 +57,10 @@ class Sharing:
         is_remote = any(step.is_remote for step in steps)
         self._slice_seconds = _REMOTE_SLICE_SECONDS if is_remote else _SLICE_SECONDS
         self._level, self._latency = 1, math.inf
-        self._trial: tuple[int, float] | None = None
-        """While another level is tried: the one before, and its seconds for each record."""
+        self._recent = collections.deque[_Block](maxlen=_RECENT)
+        """Blocks at this level. Other work on the machine slows some, so the best counts."""
+        self._trial: tuple[int, collections.deque[_Block]] | None = None
+        """While another level is tried: the one before, and its blocks."""
         self._blocks, self._next_trial, self._trials = 0, 1, 0
         self.lock = threading.RLock()
         """For callers that must not share out the same records twice at once."""
@@ -39,28 +72,22 @@ class Sharing:
 
         Returns the lowest such result, or `end`. No slice is longer than `longest`.
         """
-        size = end - first
+        size, slices, latencies = end - first, _Slices(first, end), list[float]()
         threads = min(max(_LEVELS[self._level] if self._adapts else 1, self._at_least), size)
         if threads > 1:
             longest = min(-(-size // (2 * threads)), longest)
-        lock, begun, latencies = threading.Lock(), first, list[float]()
 
         def worker() -> float:
-            nonlocal begun, end
+            """Gives the processor time that it took."""
             latency, cpu = self._latency, time.thread_time()
             with pool.outside_jax():
-                while True:
-                    length = min(int(self._slice_seconds / latency) + 1, longest)
-                    with lock:
-                        start, begun = begun, begun + length
-                    if start >= (stop := min(start + length, end)):
-                        return time.thread_time() - cpu
+                while part := slices.take(min(int(self._slice_seconds / latency) + 1, longest)):
                     began = time.perf_counter()
-                    if (reached := work(start, stop)) < stop:
-                        with lock:
-                            end = min(end, reached)
-                    latency = max(time.perf_counter() - began, 1e-9) / (stop - start)
+                    if (reached := work(part.start, part.stop)) < part.stop:
+                        slices.end_at(reached)
+                    latency = max(time.perf_counter() - began, 1e-9) / len(part)
                     latencies.append(latency)
+            return time.thread_time() - cpu
 
         began = time.perf_counter()
         helpers = [pool.submit(worker) for _ in range(threads - 1)]
@@ -69,28 +96,38 @@ class Sharing:
             with pool.outside_jax():
                 cpu += sum(x.result() for x in helpers if x and not x.cancel())
         finally:
-            begun = first + size
+            slices.close()
         if latencies:
             self._latency = sorted(latencies)[(len(latencies) - 1) // 2]
             self._learn(size, time.perf_counter() - began, cpu)
-        pool.latency = self._latency if threads > 1 or self._adapts or self._at_least > 1 else 0
-        return end
+        pool.latency = self._latency if self._adapts or self._at_least > 1 else 0
+        return slices.end
 
     def _learn(self, size: int, seconds: float, cpu: float) -> None:
         """Only trying tells whether a function holds the GIL, so the next levels are tried."""
-        cost, busy, level = seconds / size, cpu / seconds, self._level
         self._blocks += 1
+        self._recent.append(_Block(seconds / size, cpu / seconds))
+        level, best = self._level, min(self._recent)
         if self._trial is not None:
-            (before, its_cost), self._trial = self._trial, None
-            if cost > its_cost * (0.9 if level > before else 1):
-                self._level, self._next_trial = before, self._blocks + min(2**self._trials, 64)
+            (before, its_blocks), self._trial = self._trial, None
+            if best.cost > min(its_blocks).cost * (0.9 if level > before else 1):
+                self._level, self._recent = before, its_blocks
+                self._next_trial = self._blocks + min(2**self._trials, 64)
         elif self._latency < _CHEAP_SECONDS:
-            self._level = 0
-        elif busy < 0.3:  # It mostly waits.
-            self._level = min(level + 1, len(_LEVELS) - 1)
+            self._move_to(0)
+        elif all(block.busy < 0.3 for block in self._recent):  # It mostly waits.
+            self._move_to(min(level + 1, len(_LEVELS) - 1))
         elif size >= 8 and self._blocks >= self._next_trial:
-            more = [level + 1] * (level + 1 < len(_LEVELS) and busy < 0.75 * _CORES)
-            fewer = [level - 1] * (level > 1 or (level == 1 and busy < 1.3))
-            if choices := more + fewer:
+            choices = []
+            if level + 1 < len(_LEVELS) and best.busy < 0.75 * _CORES:
+                choices.append(level + 1)
+            if level > 1 or (level == 1 and best.busy < 1.3):
+                choices.append(level - 1)
+            if choices:
                 self._trials += 1
-                self._trial, self._level = (level, cost), choices[self._trials % len(choices)]
+                self._trial = level, self._recent
+                self._move_to(choices[self._trials % len(choices)])
+
+    def _move_to(self, level: int) -> None:
+        if level != self._level:
+            self._level, self._recent = level, collections.deque(maxlen=_RECENT)

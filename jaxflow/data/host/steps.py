@@ -95,8 +95,8 @@ class Step(abc.ABC):
     """Whether each call is costly in itself, whatever it carries."""
     reads_arrays = False
     """Whether its records are rows of stored arrays, which it can `read_into` others."""
-    is_mapped = False
-    """Whether those are in memory or mapped into it, so that reading runs no code of the user's."""
+    mapped_parts = 0
+    """If those are in memory or mapped into it, so that no user's code runs, how many there are."""
     can_be_shared = True
     """False if its values can be neither copied nor read again for a second view."""
     is_sampled = False
@@ -110,6 +110,10 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def values(self, records: Records, inputs: Sequence[Values]) -> Values:
         """The value of each record, given those of its `requests`."""
+
+    def fleeting_values(self, records: Records, inputs: Sequence[Values]) -> Values:
+        """Likewise, for a caller that is done with each value before it asks for the next."""
+        return self.values(records, inputs)
 
     def evaluate(self, records: Records) -> list[Any]:
         return list(Evaluation().values(self, records))
@@ -213,11 +217,18 @@ class Evaluation:
         self._made.append((step, records, values))
         return _copies(step, records, values)
 
+    def fleeting_values(self, step: Step, records: Records) -> Values:
+        if step in self._shared or step in self._batches:
+            return self.values(step, records)
+        return step.fleeting_values(records, self._inputs(step, records))
+
+    def _inputs(self, step: Step, records: Records) -> list[Values]:
+        return [self.values(*request) for request in step.requests(records)]
+
     def _fresh_values(self, step: Step, records: Records) -> Values:
         if step in self._batches:
             return _from_batches(step, records, self._batches[step])
-        inputs = [self.values(*request) for request in step.requests(records)]
-        return step.values(records, inputs)
+        return step.values(records, self._inputs(step, records))
 
 
 def _copies(step: Step, records: Records, values: list[Any]) -> Iterator[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxflow._programs.compiling import per_structure
 from jaxflow._tracing import AnyFunction, is_tracing
 from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
@@ -26,6 +27,7 @@ from jaxflow.data.read.cursor import Cursor, Loop
 from jaxflow.errors import StreamError
 
 _WORTH_UNROLLING = 128  # A short loop is done before that would have compiled.
+_LARGE_BYTES = 2**17  # Copying that much takes as long as one more upload.
 _SHARED_BLOCK = 8  # Processes must make the same calls, so there the length cannot follow a clock.
 
 
@@ -40,6 +42,10 @@ class HostBlock(NamedTuple):
     """Makes the error that follows its elements."""
     found: Any = None
     """What other processes must have found too."""
+
+
+class _Elements(NamedTuple):
+    elements: list[Element]
 
 
 class HostReader(Reader):
@@ -123,9 +129,16 @@ class HostReader(Reader):
         return None
 
     def blocks(
-        self, verb: str, state: AnyState, end: int | None
+        self,
+        verb: str,
+        state: AnyState,
+        end: int | None,
+        upload: Callable[[HostBlock], Any] | None = None,
     ) -> Generator[HostBlock, None, None]:
-        """Each is read while the one before is used. The threads last as long as this does."""
+        """Each is read while the one before is used. The threads last as long as this does.
+
+        `upload` puts a block's rows on the device in another form.
+        """
         require_decoded("reading", self.pipeline.meta)
         position = self.position(verb, state)
         begin_reading(steps_of(self.pipeline), is_at_start=not position)
@@ -138,8 +151,10 @@ class HostReader(Reader):
             while position < end:
                 usage, count = Usage(), min(pace.length, end - position)
                 block = self.load(state, position, count, capacity, loader, usage)
-                is_placed = self.pipeline.sharding is not None
-                yield block if is_placed else block._replace(rows=jax.device_put(block.rows))
+                if self.pipeline.sharding is None:  # Otherwise its rows are on their devices.
+                    rows = upload(block) if upload else jax.device_put(block.rows)
+                    block = block._replace(rows=rows)
+                yield block
                 if block.is_last:
                     return
                 pace.update(loader, count, usage.seconds, usage.nbytes)
@@ -166,10 +181,25 @@ class HostReader(Reader):
     def cursor(self, verb: str, state: AnyState, end: int | None) -> Cursor:
         return _HostCursor(verb, self, state, end)
 
+    @abc.abstractmethod
+    def as_elements(self, block: Block) -> Element | None:
+        """The block as a stack of elements, if that takes no computing."""
+
+    def _uploaded(self, block: HostBlock) -> Any:
+        """Large elements go up one by one. Taking them out of a block there would copy each."""
+        if self.pipeline.meta.spec.nbytes >= _LARGE_BYTES:
+            stack = self.as_elements(block.rows)
+            if stack is not None and all(type(x) is np.ndarray for x in jax.tree.leaves(stack)):
+                return _Elements(jax.device_put([rows_at(stack, n) for n in range(block.count)]))
+        return jax.device_put(block.rows)
+
     def ready(self, state: AnyState) -> Generator[Ready, None, None]:
-        with contextlib.closing(self.blocks("iterate", state, None)) as blocks:
+        with contextlib.closing(self.blocks("iterate", state, None, self._uploaded)) as blocks:
             unrolled, given = 1, 0
             for block in blocks:
+                if isinstance(block.rows, _Elements):
+                    yield block.rows.elements, block.state_after
+                    continue
                 start, given = 0, given + block.count
                 if unrolled == 1 and given > _WORTH_UNROLLING:
                     unrolled = min(

@@ -28,6 +28,7 @@ from jaxflow.errors import ReadError
 
 # Where reading runs no code of the user's, small elements come in longer blocks.
 _SMALL_BYTES, _MAX_SMALL_BLOCK = 2**20, 1024
+_BYTES_FOR_A_FILE = 2**14  # Each block checks every file that it reads, which takes about as long.
 
 
 @pytree
@@ -41,9 +42,11 @@ class IndexedHostReader(HostReader, IndexedReader):
         size = self.length
         nbytes = max(_element_bytes(self.compiled), loading.passing_bytes(self.pipeline))
         capacity = block_length(BLOCK_BYTES, nbytes, min(size, MAX_BLOCK))
-        if all(step.is_mapped for step in steps_of(self.pipeline)):
-            return max(capacity, block_length(_SMALL_BYTES, nbytes, min(size, _MAX_SMALL_BLOCK)))
-        return capacity
+        parts = [step.mapped_parts for step in steps_of(self.pipeline)]
+        if not all(parts):
+            return capacity
+        budget = min(max(_SMALL_BYTES, sum(parts) * _BYTES_FOR_A_FILE), BLOCK_BYTES)
+        return max(capacity, block_length(budget, nbytes, min(size, _MAX_SMALL_BLOCK)))
 
     def fixed_length(self) -> int | None:
         if any(step.sees_batches for step in steps_of(self.pipeline)):
@@ -57,6 +60,11 @@ class IndexedHostReader(HostReader, IndexedReader):
 
     def element(self, block: Block, place: Any) -> Element:
         return IndexedReader(loading.calling_back(self.pipeline)).element(block, place)
+
+    def as_elements(self, block: Block) -> Element | None:
+        if _operations_after_loading(self.compiled):
+            return None
+        return self.compiled.pipeline.assemble(block, 1)
 
     def element_at(self, index: int | jax.Array) -> Element:
         begin_reading(steps_of(self.pipeline), is_at_start=True)
@@ -105,3 +113,9 @@ class IndexedHostReader(HostReader, IndexedReader):
 @per_structure
 def _element_bytes(reader: Reader) -> int:
     return planning.cost(reader.pipeline).nbytes
+
+
+@per_structure
+def _operations_after_loading(reader: Reader) -> int:
+    plan = loading.loaded_type(reader.pipeline)[0].tree()
+    return len(jax.make_jaxpr(lambda plan: reader.pipeline.assemble(plan, 0))(plan).eqns)

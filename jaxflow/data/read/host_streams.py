@@ -15,6 +15,7 @@ from jaxflow.data.core.budget import MAX_BLOCK
 from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.placing import dealt_out, placed_for
 from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Stream, int32
 from jaxflow.data.host.boundary import placed, staged
 from jaxflow.data.host.loader import Loader, recorded_error
@@ -100,6 +101,9 @@ class StreamHostReader(HostReader, StreamReader):
         return HostBlock(
             dealt_out(block, sharding), position, good, state_after, good < count, failure, found
         )
+
+    def as_elements(self, block: Block) -> Element:
+        return block
 
     def error_for(self, verb: str, fault: int, position: int) -> Exception:
         self.forget_failures()

@@ -98,9 +98,7 @@ def _dialect(connection: Any, parameters: dict[str, Any], delimiter: str | None)
     for options in ["ignore_errors=false", *lenient]:
         try:
             found, width = connection.execute(_SNIFF.format(chosen + options), given).fetchone()
-        except Exception as error:
-            if "unicode" in str(error):
-                raise
+        except Exception:  # If it is no matter of options, reading the file will report it.
             continue
         if width > 1:
             return found, width

@@ -102,12 +102,9 @@ class Table:
             return arrays + (self.as_arrow(texts, **parameters).columns if texts else [])
         try:
             found = self.as_arrow([*select, *texts], parallel=True, **parameters)
-        except Exception as error:
-            if "parallel" not in str(error).partition("\n  file")[0]:
-                raise
-            found = self.as_arrow(
-                [*select, *texts], **parameters
-            )  # A quoted cell has a line break.
+        except Exception:
+            # Threads cannot read a quoted cell that has a line break. Other errors come again.
+            found = self.as_arrow([*select, *texts], **parameters)
         arrays = found.slice(min(self.first_row, len(found))).columns
         del found
         for number in range(len(select)):
