@@ -67,6 +67,15 @@ def test_imports_point_one_way_and_use_public_jax():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
+@pytest.mark.parametrize(
+    "reader",
+    ["base", "indexed", "streams", "host", "host_indexed", "storing", "places", "reaching"],
+)
+def test_the_readers_name_no_verb(reader):
+    targets = imported(ast.walk(MODULES[f"jaxflow.data.read.{reader}"]))
+    assert not [target for target in targets if target.startswith("jaxflow.data.ops")]
+
+
 def test_importing_loads_no_extra_starts_no_backend_and_changes_no_setting():
     program = """if True:
         import sys, jax

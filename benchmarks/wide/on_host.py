@@ -1,10 +1,12 @@
 """Rows whose data stays on the host."""
 
+import collections
 import io
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +73,11 @@ def _(size: Size, folder: Path) -> Case:
 @row("from_npy, windows of 200 files")
 def _(size: Size, folder: Path) -> Case:
     return token_files(size, folder, 200)
+
+
+@row("from_npy, windows of 700 files")
+def _(size: Size, folder: Path) -> Case:
+    return token_files(size, folder, 700)
 
 
 @row("from_npy, filter")
@@ -184,6 +191,27 @@ def photos(size: Size) -> list[bytes]:
     return files * 16
 
 
+def on_a_thread_pool(files: list[bytes], decode: Callable[[bytes], Any]) -> dict[str, Any]:
+    """Each core fills whole batches, and one more batch is always waiting."""
+    cores, first = os.cpu_count() or 1, decode(files[0])
+
+    def filled(indices: np.ndarray) -> np.ndarray:
+        batch = np.empty((len(indices), *first.shape), first.dtype)
+        for place, index in enumerate(indices.tolist()):
+            batch[place] = decode(files[index])
+        return batch
+
+    def by_hand() -> Iterator[np.ndarray]:
+        with ThreadPoolExecutor(cores) as pool:
+            coming = collections.deque[Future[np.ndarray]]()
+            for indices in shuffled(len(files), 32):
+                coming.append(pool.submit(filled, indices))
+                if len(coming) > cores:
+                    yield coming.popleft().result()
+
+    return {"a thread pool": by_hand}
+
+
 @row("JPEG, by Pillow", "PIL")
 def _(size: Size, _: Path) -> Case:
     from PIL import Image
@@ -193,7 +221,8 @@ def _(size: Size, _: Path) -> Case:
 
     files = photos(size)
     return Case(
-        lambda: batches(from_source(files).host_map(decode), 32), one_by_one(files, 32, decode)
+        lambda: batches(from_source(files).host_map(decode), 32),
+        one_by_one(files, 32, decode) | on_a_thread_pool(files, decode),
     )
 
 
@@ -208,7 +237,9 @@ def _(size: Size, _: Path) -> Case:
     files = photos(size)
     return Case(
         lambda: batches(from_source(files).host_map(decode_jpeg), 32),
-        one_by_one(files, 32, decode_jpeg) | with_tf_data(tf_data),
+        one_by_one(files, 32, decode_jpeg)
+        | on_a_thread_pool(files, decode_jpeg)
+        | with_tf_data(tf_data),
     )
 
 

@@ -165,11 +165,27 @@ def stacked_at_once(items: list[Any], spec: Spec, columns: list[Array]) -> bool:
         flatten = spec.structure.flatten_up_to
         parts = [items] if spec.structure == _LEAF else zip(*map(flatten, items), strict=True)
         for part, column in zip(parts, columns, strict=True):
+            if _joined_as_they_are(part, column):
+                continue
             values = as_array(part)
             if not _fits(values, (column.shape, column.dtype)) or _may_hide_ids(values, column):
                 return False
             store("it", values, column)
     except Exception:
+        return False
+    return True
+
+
+def _joined_as_they_are(items: Sequence[Any], column: Array) -> bool:
+    """Writes plain arrays that have just the column's type, with no copy on the way."""
+    first = items[0]
+    if type(first) is not np.ndarray or first.dtype != column.dtype or column.ndim < 2:
+        return False
+    if set(map(type, items)) != {np.ndarray} or set(map(len, items)) != {column.shape[1]}:
+        return False
+    try:
+        np.concatenate(items, out=column.reshape(-1, *column.shape[2:]), casting="no")
+    except TypeError:
         return False
     return True
 

@@ -214,9 +214,9 @@ class _Pass:
         try:
             for item in itertools.islice(self._items, count if self.drawn == start else 0):
                 if not measure:
-                    # For a plain array, the call of `own_copy` would cost half as much as the copy.
-                    is_plain = type(item) is array and not item.dtype.hasobject
-                    items.append(item.copy() if is_plain else copying.own_copy(item))
+                    # The call of `own_copy` would cost half as much as an array's copy. One of
+                    # objects needs no deeper copy here, since only a function could use it.
+                    items.append(item.copy() if type(item) is array else copying.own_copy(item))
                     continue
                 copier = copying.Copier()
                 items.append(copier.copy(item, is_record=True))
