@@ -207,7 +207,7 @@ def test_sqlite_may_refuse_another_thread_only_after_the_rows_that_it_has_fetche
 
 @pytest.mark.parametrize("source", [from_source, from_iterable])
 def test_large_elements_stay_as_they_were_while_later_ones_are_read(source):
-    buffer = np.zeros(2**15 + 1, np.int32)
+    buffer = np.zeros(2**16 + 1, np.int32)
 
     def filled(number):
         buffer[:] = number

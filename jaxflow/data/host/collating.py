@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -165,8 +165,9 @@ class Collator:
                 is_asked = step in self._shared and (step, indices) in asked
                 if step.reads_batches and len(indices) > 1 and not is_asked:
                     asked.append((step, indices))
+                    found = batches.setdefault(step, collections.defaultdict(list))
                     for index, value in _read_on_threads(step, indices, pool):
-                        batches.setdefault(step, collections.defaultdict(list))[index].append(value)
+                        found[index].append(value)
         return batches
 
     def _sharing(self, loader: Loader) -> Sharing:
@@ -174,7 +175,7 @@ class Collator:
         return known.get(self.steps) or known.setdefault(self.steps, Sharing(self.steps))
 
 
-def _read_on_threads(step: Step, indices: list[int], pool: Pool) -> Iterator[tuple[int, Any]]:
+def _read_on_threads(step: Step, indices: list[int], pool: Pool) -> list[tuple[int, Any]]:
     """Each row number with its value, but for those of batches that fail."""
 
     def read(part: list[int]) -> list[tuple[int, Any]]:
@@ -185,9 +186,10 @@ def _read_on_threads(step: Step, indices: list[int], pool: Pool) -> Iterator[tup
     length = -(-len(indices) // (step.threads or 1))
     first, *others = (indices[n : n + length] for n in range(0, len(indices), length))
     futures = [pool.submit(read, part) for part in others]
-    yield from read(first)
+    found = read(first)
     for future in filter(None, futures):
-        yield from future.result()
+        found += future.result()
+    return found
 
 
 class _Memory:
@@ -247,16 +249,17 @@ class _Writer:
     def __init__(self, node: Node, head: Callable[[Any, int], Records] | None) -> None:
         self.spec, self.steps, self.decoder = node.meta.spec, steps_of(node), decoder_of(node)
         self._node, self._head = node, head
+        self._is_small = self.spec.nbytes <= conversion.SMALL_BYTES
 
     def collate(self, evaluation: Evaluation, records: Records, columns: list[Array]) -> Collated:
         if filled := self.decoder.fill(records, columns, evaluation):
             return filled
-        if self.spec.nbytes <= conversion.SMALL_BYTES:
+        if self._is_small:
             return self.write(evaluation.values(self.decoder, records), records, columns)
         return self.write(evaluation.fleeting_values(self.decoder, records), records, columns)
 
     def write(self, values: Values, records: Records, columns: list[Array]) -> Collated:
-        if self.spec.nbytes <= conversion.SMALL_BYTES:
+        if self._is_small:
             values = list(values)
             if conversion.stacked_at_once(values, self.spec, columns):
                 return Collated(len(values), None)

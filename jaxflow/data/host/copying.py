@@ -76,15 +76,20 @@ def own_copies(records: Iterable[Any]) -> Iterable[Any]:
     return map(own_copy, records)
 
 
-def measured_copies(records: Iterable[Any], max_bytes: float = math.inf) -> tuple[list[Any], int]:
-    """Copies of records until they hold that much, and roughly what they hold."""
-    copies, nbytes = [], 0
+def copy_into(copies: list[Any], records: Iterable[Any], max_bytes: float = math.inf) -> int:
+    """Appends copies until they hold that much, and gives roughly what they hold."""
+    nbytes = 0
     for record in records:
-        copier = Copier()
-        copies.append(copier.copy(record, is_record=True))
-        if (nbytes := nbytes + copier.nbytes) >= max_bytes:
+        if type(record) is bytes or type(record) is str:
+            copies.append(record)
+            nbytes += len(record)
+        else:
+            copier = Copier()
+            copies.append(copier.copy(record, is_record=True))
+            nbytes += copier.nbytes
+        if nbytes >= max_bytes:
             break
-    return copies, nbytes
+    return nbytes
 
 
 def expendable_copy(record: Any) -> Any:

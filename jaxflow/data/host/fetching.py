@@ -62,66 +62,110 @@ class Fetched(NamedTuple):
     error: ReadError | None
 
 
-def fetch_rows(views: Sequence[Fetch], loader: Loader, remember: bool, zeros: bool) -> Fetched:
-    """The rows of one fetch, or of several that need the same places, over any leading axes.
+class Fetcher:
+    """If it `remembers`, it looks for records in the loader's cache, and leaves them there."""
 
-    What is not needed is not read, and is zero. Without `zeros`, what follows the last row that is
-    needed may hold anything.
-    """
-    needed, run = views[0].lookup.needed, views[0].lookup.run
-    size, places, rows_each = needed.size, np.flatnonzero(needed), run or 1
-    count, error = len(places), None
-    specs = [view.owner.meta.spec for view in views]
-    # Where the rows that are needed come first, as they usually do, they are read in place.
-    is_prefix = not count or places[-1] == count - 1
-    filled = 0
-    if is_prefix:
-        filled = count if zeros else size
-    blocks = [elements.blank(spec, size, rows_each, filled=filled) for spec in specs]
-    if count:
+    def __init__(self, remembers: bool) -> None:
+        self._remembers = remembers
+        self._collators: dict[tuple[RecordOperator, ...], Collator] = {}
+
+    def rows(self, views: Sequence[Fetch], loader: Loader, zeros: bool) -> Fetched:
+        """The rows of one fetch, or of several that need the same places, over any leading axes.
+
+        What is not needed is not read, and is zero. Without `zeros`, what follows the last row that
+        is needed may hold anything.
+        """
+        needed, run = views[0].lookup.needed, views[0].lookup.run
+        size, places, rows_each = needed.size, np.flatnonzero(needed), run or 1
+        count, error = len(places), None
+        specs = [view.owner.meta.spec for view in views]
+        # Where the rows that are needed come first, as they usually do, they are read in place.
+        is_prefix = not count or places[-1] == count - 1
+        filled = 0
         if is_prefix:
-            parts = [[column[:count] for column in block] for block in blocks]
-        else:
-            parts = [elements.blank(spec, count, rows_each) for spec in specs]
-        chosen = slice(count) if is_prefix else places
-        flat = [Fetch(owner, _flattened(lookup, chosen)) for owner, lookup in views]
-        rows_read, error = _read(flat, parts, loader, remember)
-        count = rows_read // rows_each
-        for whole, part in zip(*map(jax.tree.leaves, (blocks, parts)), strict=True):
-            part[count:] = 0
-            if not is_prefix:
-                whole[places] = part
-    leading = needed.shape if run is None else (*needed.shape, run)
-    rows = [
-        spec.structure.unflatten([column.reshape(leading + column.shape[2:]) for column in block])
-        for spec, block in zip(specs, blocks, strict=True)
-    ]
-    reached = int(places[count]) if error else size
-    return Fetched(rows, reached // math.prod(needed.shape[1:]), error)
+            filled = count if zeros else size
+        blocks = [elements.blank(spec, size, rows_each, filled=filled) for spec in specs]
+        if count:
+            if is_prefix:
+                parts = [[column[:count] for column in block] for block in blocks]
+            else:
+                parts = [elements.blank(spec, count, rows_each) for spec in specs]
+            chosen = slice(count) if is_prefix else places
+            flat = [Fetch(owner, _flattened(lookup, chosen)) for owner, lookup in views]
+            rows_read, error = self._read(flat, parts, loader)
+            count = rows_read // rows_each
+            for whole, part in zip(*map(jax.tree.leaves, (blocks, parts)), strict=True):
+                part[count:] = 0
+                if not is_prefix:
+                    whole[places] = part
+        leading = needed.shape if run is None else (*needed.shape, run)
+        rows = [
+            spec.structure.unflatten(
+                [column.reshape(leading + column.shape[2:]) for column in block]
+            )
+            for spec, block in zip(specs, blocks, strict=True)
+        ]
+        reached = int(places[count]) if error else size
+        return Fetched(rows, reached // math.prod(needed.shape[1:]), error)
+
+    def _read(self, views: Sequence[Fetch], blocks: list[list[Array]], loader: Loader) -> Collated:
+        """Fills each view's columns, which have a run of rows for each entry of its flat lookup."""
+        (owner, lookup), (count, run) = views[0], blocks[0][0].shape[:2]
+        if owner.step.reads_arrays:
+            try:
+                with loader.pool.outside_jax():
+                    starts = wide.unpack(lookup.index, np).view(np.int64)
+                    if owner.step.read_into(starts, run, blocks[0]):
+                        return Collated(count * run, None)
+            except ReadError as refusal:
+                return Collated(0, refusal)
+        if lookup.run is not None:
+            views = [Fetch(owner, _flattened(without_runs(lookup), slice(None)))]
+        rows = [[x.reshape(count * run, *x.shape[2:]) for x in block] for block in blocks]
+        return self._collate(views, rows, loader)
+
+    def _collate(
+        self, views: Sequence[Fetch], blocks: list[list[Array]], loader: Loader
+    ) -> Collated:
+        """Reads a record once, however often it occurs."""
+        owners = [view.owner for view in views]
+        collator, remember = self._collator(tuple(owners)), self._remembers
+
+        def collated(lookups: list[Lookup], blocks: list[list[Array]]) -> Collated:
+            jobs = [
+                Job(owner.records(lookup), block, numbers(lookup.identity) if remember else None)
+                for owner, lookup, block in zip(owners, lookups, blocks, strict=True)
+            ]
+            return collator.collate(jobs, loader)
+
+        lookups = [view.lookup for view in views]
+        identities = wide.unpack(lookups[0].identity, np)
+        for lookup in lookups[1:]:
+            identities = identities * u64(GOLDEN) + wide.unpack(lookup.identity, np)
+        ascending = np.sort(identities)
+        if (ascending[1:] != ascending[:-1]).all():
+            return collated(lookups, blocks)
+        _, firsts, inverse = np.unique(identities, return_index=True, return_inverse=True)
+        in_order = np.sort(firsts)
+        distinct = [elements.blank(owner.meta.spec, len(firsts)) for owner in owners]
+        count, error = collated(rows_at(lookups, in_order), distinct)
+        sources = in_order.searchsorted(firsts)[inverse]
+        for whole, part in zip(*map(jax.tree.leaves, (blocks, distinct)), strict=True):
+            part.take(sources, 0, whole, mode="clip")
+        return Collated(int(in_order[count]) if error else len(identities), error)
+
+    def _collator(self, owners: tuple[RecordOperator, ...]) -> Collator:
+        if owners not in self._collators:
+            # A callback's operator has no arrays to plan with.
+            can_plan = all(map(is_concrete, jax.tree.leaves(owners)))
+            self._collators[owners] = Collator(owners, _first_records if can_plan else None)
+        return self._collators[owners]
 
 
 def _flattened(lookup: Lookup, chosen: slice | Array) -> Lookup:
     size, axes = lookup.needed.size, lookup.needed.ndim
-    return jax.tree.map(lambda x: x.reshape(size, *x.shape[axes:])[chosen], lookup)
-
-
-def _read(
-    views: Sequence[Fetch], blocks: list[list[Array]], loader: Loader, remember: bool
-) -> Collated:
-    """Fills each view's columns, which have a run of rows for each entry of its flat lookup."""
-    (owner, lookup), (count, run) = views[0], blocks[0][0].shape[:2]
-    if owner.step.reads_arrays:
-        try:
-            with loader.pool.outside_jax():
-                starts = wide.unpack(lookup.index, np).view(np.int64)
-                if owner.step.read_into(starts, run, blocks[0]):
-                    return Collated(count * run, None)
-        except ReadError as refusal:
-            return Collated(0, refusal)
-    if lookup.run is not None:
-        views = [Fetch(owner, _flattened(without_runs(lookup), slice(None)))]
-    rows = [[x.reshape(count * run, *x.shape[2:]) for x in block] for block in blocks]
-    return _collate(views, rows, loader, remember)
+    leaves, structure = jax.tree.flatten(lookup)
+    return jax.tree.unflatten(structure, [x.reshape(size, *x.shape[axes:])[chosen] for x in leaves])
 
 
 def without_runs(lookup: Lookup) -> Lookup:
@@ -132,39 +176,6 @@ def without_runs(lookup: Lookup) -> Lookup:
     index = wide.pack(wide.unpack(lookup.index, np)[..., None] + steps)
     identity = wide.pack(wide.unpack(lookup.identity, np)[..., None] + steps)
     return Lookup(index, identity, np.repeat(lookup.needed[..., None], lookup.run, -1), None, None)
-
-
-def _collate(
-    views: Sequence[Fetch], blocks: list[list[Array]], loader: Loader, remember: bool
-) -> Collated:
-    """Reads a record once, however often it occurs."""
-    owners = [view.owner for view in views]
-    # A callback's operator has no arrays to plan with.
-    can_plan = all(map(is_concrete, jax.tree.leaves(owners)))
-    collator = Collator(owners, _first_records if can_plan else None)
-
-    def collated(lookups: list[Lookup], blocks: list[list[Array]]) -> Collated:
-        jobs = [
-            Job(owner.records(lookup), block, numbers(lookup.identity) if remember else None)
-            for owner, lookup, block in zip(owners, lookups, blocks, strict=True)
-        ]
-        return collator.collate(jobs, loader)
-
-    lookups = [view.lookup for view in views]
-    identities = wide.unpack(lookups[0].identity, np)
-    for lookup in lookups[1:]:
-        identities = identities * u64(GOLDEN) + wide.unpack(lookup.identity, np)
-    ascending = np.sort(identities)
-    if (ascending[1:] != ascending[:-1]).all():
-        return collated(lookups, blocks)
-    _, firsts, inverse = np.unique(identities, return_index=True, return_inverse=True)
-    in_order = np.sort(firsts)
-    distinct = [elements.blank(owner.meta.spec, len(firsts)) for owner in owners]
-    count, error = collated(rows_at(lookups, in_order), distinct)
-    sources = in_order.searchsorted(firsts)[inverse]
-    for whole, part in zip(*map(jax.tree.leaves, (blocks, distinct)), strict=True):
-        part.take(sources, 0, whole, mode="clip")
-    return Collated(int(in_order[count]) if error else len(identities), error)
 
 
 def _first_records(owner: RecordOperator, count: int) -> Records:

@@ -1,11 +1,10 @@
 """The Python functions that users give to `host_map`."""
 
 import contextlib
-import itertools
 import logging
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,41 +40,44 @@ class _Raised(NamedTuple):
         )
 
 
-def _results(
-    function: AnyFunction,
-    arguments: Values,
-    seeds: Sequence[int] | None,
-    turns: Any = None,
-    copies: bool = True,
-) -> Iterator[Any]:
-    """An argument that is an error stays one. `turns` is held for each call.
+class _Calls(NamedTuple):
+    """How a function is called for some records."""
 
-    Results are copied, since the function may fill the same buffer again.
-    """
-    pool, array = reading.pool, np.ndarray
-    rngs = itertools.repeat(None) if seeds is None else map(np.random.default_rng, seeds)
-    for value, rng in zip(arguments, rngs, strict=False):
-        if pool.is_closed:
-            raise Abandoned
-        if type(value) is not ReadError:
-            if turns is not None:
-                turns.acquire()
-            try:
-                value = function(value) if rng is None else function(value, rng)
-                # An array over bytes, as Pillow gives, cannot change.
-                if copies and not (type(value) is array and isinstance(value.base, bytes)):
-                    value = copying.own_copy(value)
-            except Exception as error:
-                value = _Raised(error, f"{type(error).__name__}: {error}")
-            finally:
+    function: AnyFunction
+    seeds: Sequence[int] | None
+    blame: Callable[[int, _Raised], Any]
+    """From a record's place among these and what the function raised, its value."""
+    turns: Any = None
+    """What is held for each call."""
+    copies: bool = True
+    """Whether results are copied, since the function may fill the same buffer again."""
+
+    def results(self, arguments: Values) -> Iterator[Any]:
+        """An argument that is an error stays one."""
+        function, seeds, blame, turns, copies = self
+        pool, array, new_rng = reading.pool, np.ndarray, np.random.default_rng
+        for place, value in enumerate(arguments):
+            if pool.is_closed:
+                raise Abandoned
+            if type(value) is not ReadError:
                 if turns is not None:
-                    turns.release()
-        yield value
+                    turns.acquire()
+                try:
+                    value = function(value, new_rng(seeds[place])) if seeds else function(value)
+                    # An array over bytes, as Pillow gives, cannot change.
+                    if copies and not (type(value) is array and isinstance(value.base, bytes)):
+                        value = copying.own_copy(value)
+                except Exception as error:
+                    value = blame(place, _Raised(error, f"{type(error).__name__}: {error}"))
+                finally:
+                    if turns is not None:
+                        turns.release()
+            yield value
 
 
 def _call_each(function: AnyFunction, arguments: list[Any], seeds: Sequence[int] | None) -> Any:
     """What an executor runs."""
-    return list(_results(function, arguments, seeds))
+    return list(_Calls(function, seeds, lambda place, raised: raised).results(arguments))
 
 
 def with_seeds(payloads: list[Any], seeds: Sequence[int] | None) -> list[Any]:
@@ -127,23 +129,27 @@ class HostFunction(Step):
         (arguments,) = inputs
         seeds = [seed for _, seed in records.payloads] if self.has_seeds else None
         if self.executor is not None:
-            results = self._remote_results(iter(arguments), seeds, records.positions)
-        else:
-            if self.upstream.lends_values:  # The function may change its argument.
-                arguments = copying.own_copies(arguments)
-            results = _results(self.function, arguments, seeds, self._turns, copies)
-        for position, result in zip(records.positions, results, strict=True):
-            yield self._blamed(position, result) if type(result) is _Raised else result
+            return self._remote_results(iter(arguments), seeds, records.positions)
+        if self.upstream.lends_values:  # The function may change its argument.
+            arguments = copying.own_copies(arguments)
+
+        def blame(place: int, raised: _Raised) -> ReadError:
+            return self._blamed(records.positions[place], raised)
+
+        return _Calls(self.function, seeds, blame, self._turns, copies).results(arguments)
 
     def _remote_results(
         self, arguments: Iterator[Any], seeds: list[int] | None, positions: Sequence[int]
     ) -> Iterator[Any]:
         """Each task has as many arguments as fit in a block."""
         start = 0
-        while part := copying.measured_copies(arguments, BLOCK_BYTES)[0]:
-            own_seeds = None if seeds is None else seeds[start : start + len(part)]
-            yield from self._submitted(part, own_seeds, positions[start])
-            start += len(part)
+        while start < len(positions):
+            copying.copy_into(part := list[Any](), arguments, BLOCK_BYTES)
+            own = slice(start, start + len(part))
+            results = self._submitted(part, seeds and seeds[own], positions[start])
+            for position, result in zip(positions[own], results, strict=True):
+                yield self._blamed(position, result) if type(result) is _Raised else result
+            start = own.stop
 
     def _submitted(self, arguments: list[Any], seeds: list[int] | None, position: int) -> list[Any]:
         reading.pool.require_open()

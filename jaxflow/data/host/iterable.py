@@ -212,16 +212,14 @@ class _Pass:
         self._pass_over(start)
         before, nbytes, array = len(items), 0, np.ndarray
         try:
-            for item in itertools.islice(self._items, count if self.drawn == start else 0):
-                if not measure:
+            coming = itertools.islice(self._items, count if self.drawn == start else 0)
+            if measure:
+                nbytes = copying.copy_into(items, coming, BLOCK_BYTES)
+            else:
+                for item in coming:
                     # The call of `own_copy` would cost half as much as an array's copy. One of
                     # objects needs no deeper copy here, since only a function could use it.
                     items.append(item.copy() if type(item) is array else copying.own_copy(item))
-                    continue
-                copier = copying.Copier()
-                items.append(copier.copy(item, is_record=True))
-                if (nbytes := nbytes + copier.nbytes) >= BLOCK_BYTES:
-                    break
         finally:
             self.drawn += len(items) - before
             while (position := sampled_position(self._sampled)) < self.drawn:

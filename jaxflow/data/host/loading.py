@@ -24,6 +24,7 @@ from jaxflow.data.core.indexed import (
     Request,
     Source,
     Unary,
+    is_lookup,
     only_where,
     rows_at,
 )
@@ -34,7 +35,7 @@ from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import int32
 from jaxflow.data.handles.fingerprints import SampledSource
 from jaxflow.data.host.cache import Cache
-from jaxflow.data.host.fetching import Fetch, fetch_rows, numbers, planned, without_runs
+from jaxflow.data.host.fetching import Fetch, Fetcher, numbers, planned, without_runs
 from jaxflow.data.host.loader import Loader, cache_of, prepare_for_callbacks
 from jaxflow.data.host.nodes import RecordOperator, steps_of
 from jaxflow.data.host.ports import SCALAR
@@ -136,12 +137,12 @@ class FromDevice(HostOperator, Unary):
         capacity = _capacity(device)
         if count <= MAX_BLOCK:  # Only a few sizes, so that few programs are compiled.
             capacity = min(capacity, 1 if count == 1 else MAX_BLOCK)
-        remember = reads_rows_again(self.upstream)
+        loading = PlanLoading(self.upstream)
         with Loader(cache_of(self.upstream)) as loader, no_mesh():
             while (start := len(values)) < count:
                 part = rows_at(plans, np.minimum(np.arange(start, start + capacity), count - 1))
                 wanted = min(count - start, capacity)
-                part, good, error = load(self.upstream, part, wanted, loader, remember)
+                part, good, error = loading.load(part, wanted, loader)
                 values += unstacked(jax.device_get(_assembled(device, part)))[:good]
                 if error is not None:
                     values.append(error)
@@ -264,14 +265,14 @@ class Load(NamedTuple):
 
 
 def _read(
-    fetches: Sequence[Fetch], count: int, loader: Loader, remember: bool, zeros: bool = True
+    fetches: Sequence[Fetch], count: int, loader: Loader, fetcher: Fetcher, zeros: bool = True
 ) -> Load:
     """For the first `count` entries of their first axis. The plans are a `Loaded` for each."""
     parts: list[Any] = [None] * len(fetches)
     first_error = None
     for group in _grouped_into_views(fetches):
         views = [Fetch(owner, _first(count, lookup)) for owner, lookup in group.values()]
-        rows, good, error = fetch_rows(views, loader, remember, zeros)
+        rows, good, error = fetcher.rows(views, loader, zeros)
         if error is not None:
             count, first_error = good, error
         for number, own in zip(group, rows, strict=True):
@@ -288,22 +289,39 @@ def _first(count: int, lookup: Lookup) -> Lookup:
 # From Python
 
 
-def load(
-    operator: Operator,
-    plans: Plan,
-    count: int,
-    loader: Loader,
-    remember: bool = False,
-    zeros: bool = True,
-) -> Load:
-    """Reads for the first `count` elements."""
-    first_error, is_nested = None, _has_views_through_device(operator)
-    while fetches := _fetches(operator, plans):
-        # Otherwise each `FromDevice` loads its own input, a few elements at a time.
-        fetches = _innermost(fetches) if is_nested else fetches
-        parts, count, error = _read(fetches, count, loader, remember, zeros or is_nested)
-        plans, first_error = _with_parts(plans, fetches, parts), error or first_error
-    return Load(plans, count, first_error)
+class PlanLoading:
+    """For the plans of one pipeline."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator, self._owners = operator, _owners(operator)
+        steps = [owner.step for owner in self._owners]
+        reads_rows_again = Lineage.OVERLAPS in operator.meta.lineage or len(set(steps)) < len(steps)
+        self._fetcher = Fetcher(remembers=reads_rows_again)
+        self._is_nested = _has_views_through_device(operator)
+
+    def __reduce__(self) -> Any:
+        return PlanLoading, (self._operator,)
+
+    def load(self, plans: Plan, count: int, loader: Loader, zeros: bool = True) -> Load:
+        """Reads for the first `count` elements."""
+        if self._is_nested:
+            return self._load_from_within(plans, count, loader)
+        # Each `FromDevice` then loads its own input, a few elements at a time.
+        parts, structure = jax.tree.flatten(plans, _is_host_plan)
+        places = [place for place, part in enumerate(parts) if _is_host_plan(part)]
+        pairs = zip(self._owners, places, strict=False)
+        pending = {place: Fetch(x, parts[place]) for x, place in pairs if is_lookup(parts[place])}
+        loaded, count, error = _read(list(pending.values()), count, loader, self._fetcher, zeros)
+        for place, part in zip(pending, loaded, strict=True):
+            parts[place] = part
+        return Load(jax.tree.unflatten(structure, parts), count, error)
+
+    def _load_from_within(self, plans: Plan, count: int, loader: Loader) -> Load:
+        first_error = None
+        while fetches := _innermost(_fetches(self._operator, plans)):
+            parts, count, error = _read(fetches, count, loader, self._fetcher)
+            plans, first_error = _with_parts(plans, fetches, parts), error or first_error
+        return Load(plans, count, first_error)
 
 
 def _has_views_through_device(operator: Operator) -> bool:
@@ -318,11 +336,6 @@ def _has_views_through_device(operator: Operator) -> bool:
         for step in own
         if not (step.is_free or step.reads_arrays)
     )
-
-
-def reads_rows_again(operator: Operator) -> bool:
-    steps = [owner.step for owner in _owners(operator)]
-    return Lineage.OVERLAPS in operator.meta.lineage or len(set(steps)) < len(steps)
 
 
 def loaded_type(operator: Operator) -> tuple[Spec, int]:
@@ -392,14 +405,14 @@ def _called_back(fetches: Sequence[Fetch], cache: Cache, as_fault: bool) -> Any:
     # A callback may hold no traced array, and the plans have all that it needs of them.
     owners = jax.tree.map(lambda _: 0, [fetch.owner for fetch in fetches])
     # Devices that ask for the same rows must get the same, and a stream steps back.
-    remember = as_fault or bool(jax.sharding.get_abstract_mesh().manual_axes)
+    fetcher = Fetcher(as_fault or bool(jax.sharding.get_abstract_mesh().manual_axes))
 
     def read(lookups: list[Lookup]) -> Any:
         for owner in owners:
             prepare_for_callbacks(owner)
         own = list(map(Fetch, owners, jax.tree.map(np.asarray, lookups)))
         with Loader(cache) as loader:
-            parts, count, error = _read(own, _ALL, loader, remember)
+            parts, count, error = _read(own, _ALL, loader, fetcher)
         if as_fault:
             fault = Fault.NONE if error is None else cache.fault_for(error)
             return parts, int32(count), int32(fault)

@@ -64,7 +64,8 @@ class Batches(Objects):
 
     def read_batch(self, indices: list[int]) -> list[Any] | None:
         with self.turns, contextlib.suppress(Exception):  # Reading one at a time will show where.
-            items, nbytes = copying.measured_copies(self.source.__getitems__(indices))
+            items: list[Any] = []
+            nbytes = copying.copy_into(items, self.source.__getitems__(indices))
             # Sizes show only once records are read, so batches start short and follow them.
             longest = _MAX_GROWTH * max(len(indices), self._batch_length // _MAX_GROWTH, 1)
             self._batch_length = block_length(BLOCK_BYTES, nbytes // len(indices), longest)

@@ -3,6 +3,7 @@
 import collections
 import math
 import os
+import statistics
 import sys
 import threading
 import time
@@ -110,7 +111,9 @@ class Sharing:
         level, best = self._level, min(self._recent)
         if self._trial is not None:
             (before, its_blocks), self._trial = self._trial, None
-            if best.cost > min(its_blocks).cost * (0.9 if level > before else 1):
+            costs = [block.cost for block in its_blocks]
+            # More threads must clearly pay, since they take cores from the training step.
+            if best.cost > (0.9 * min(costs) if level > before else statistics.median(costs)):
                 self._level, self._recent = before, its_blocks
                 self._next_trial = self._blocks + min(2**self._trials, 64)
         elif self._latency < _CHEAP_SECONDS:

@@ -68,7 +68,7 @@ class IndexedStage(HostStage):
         row, records_each = loading.loaded_type(stream.upstream)
         super().__init__(stream, row, records_each)
         self.reading_bytes += loading.passing_bytes(stream.upstream)
-        self._remember = loading.reads_rows_again(stream.upstream)
+        self._loading = loading.PlanLoading(stream.upstream)
 
     def bookmark(self, state: Any, epoch: Any) -> Bookmark:
         """A state is a position, which an operator may also have moved by itself."""
@@ -84,7 +84,7 @@ class IndexedStage(HostStage):
             state_after, count = counting_from(position), min(count, operator.size - position)
             plans = planner.plans(position, max(count, 1))
             try:
-                plans, count, error = loading.load(operator, plans, count, loader, self._remember)
+                plans, count, error = self._loading.load(plans, count, loader)
             except Abandoned:  # The next reader takes it from here.
                 return Chunk([], 0, state_after, None)
             position += count

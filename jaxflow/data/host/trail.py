@@ -10,7 +10,7 @@ from jaxflow.data.core.sampling import Digests
 VARIES = "varies"
 VIEWS_REMEDY = (
     "Take all views in one host_map or map that returns a tuple, or begin each view with a "
-    "host_map and call map only after that."
+    "host_map and call map only after the zip."
 )
 
 

@@ -27,7 +27,7 @@ from jaxflow.data.read.cursor import Cursor, Loop
 from jaxflow.errors import StreamError
 
 _WORTH_UNROLLING = 128  # A short loop is done before that would have compiled.
-_LARGE_BYTES = 2**17  # Copying that much takes as long as one more upload.
+_LARGE_BYTES = 2**19  # Copying that much takes as long as one more upload.
 _SHARED_BLOCK = 8  # Processes must make the same calls, so there the length cannot follow a clock.
 
 

@@ -71,17 +71,15 @@ class IndexedHostReader(HostReader, IndexedReader):
         return super().element_at(index)
 
     @functools.cached_property
-    def _reads_rows_again(self) -> bool:
-        return loading.reads_rows_again(self.pipeline)
+    def _loading(self) -> loading.PlanLoading:
+        return loading.PlanLoading(self.pipeline)
 
     def load(
         self, state: Any, position: int, count: int, capacity: int, loader: Loader, usage: Usage
     ) -> HostBlock:
         operator, began = self.pipeline, time.perf_counter()
         plans = self._eager.planner.plans(position, capacity)
-        plans, good, error = loading.load(
-            operator, plans, count, loader, self._reads_rows_again, zeros=False
-        )
+        plans, good, error = self._loading.load(plans, count, loader, zeros=False)
         usage.seconds += time.perf_counter() - began
         loader.pool.require_open()
         if error is not None and self.is_shared:
@@ -102,9 +100,7 @@ class IndexedHostReader(HostReader, IndexedReader):
         index = np.array(indices, u64)[:, None]
         plans = only_where(index < u64(self.length), planning.plan_at(self.pipeline, index))
         with Loader(self.cache) as loader:
-            plans, _, error = loading.load(
-                self.pipeline, plans, len(index), loader, self._reads_rows_again
-            )
+            plans, _, error = self._loading.load(plans, len(index), loader)
         if error is not None:
             raise self._failure(error, min(indices))
         return plans, np.tile(wide.words_of(self.length), (len(index), 1)), None
