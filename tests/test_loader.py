@@ -237,3 +237,56 @@ def test_rows_of_many_files_of_any_length(window, tmp_path):
         ds.sliding_window(window).shuffle(0).batch(500, True) for ds in (on_disk, in_memory)
     )
     np.testing.assert_array_equal(list(found), expected.to_arrays())
+
+
+@pytest.mark.parametrize("source", [from_source, lambda rows: from_iterable(lambda: iter(rows))])
+@pytest.mark.parametrize("verb", ["pad", "pack"])
+@pytest.mark.parametrize("short", [0, 300])
+def test_long_documents_after_short_ones_are_not_all_held(short, verb, source):
+    class Recordings:
+        def __len__(self):
+            return 600
+
+        def __getitem__(self, index):
+            return np.full(4 if range(600)[index] < short else 2**20, index + 1, np.int32)
+
+    ds, rows = getattr(source(Recordings()), verb)(4, too_long="truncate"), []
+    assert peak_megabytes(lambda: rows.append(ds.to_arrays())) < 90
+    tokens = rows[0].value if verb == "pad" else rows[0]["tokens"]
+    assert tokens.tolist() == [[n] * 4 for n in range(1, 601)]
+
+
+@pytest.mark.parametrize("whole_documents", [False, True])
+def test_pack_resumes_among_documents_that_it_decodes_in_several_blocks(whole_documents):
+    def build():
+        documents = jf.data.range(40).host_map(lambda n: np.full(2**20 if n > 9 else 3, n))
+        return documents.pack(5, whole_documents=whole_documents, too_long="truncate")
+
+    lengths = [3] * 10 + [5] * 30
+    iterator = iter(ds := build())
+    rows = list(itertools.islice(iterator, 21))
+    rows += jf.data.resume(ds.to_string_handle(iterator.state), [build()])
+    tokens = np.concatenate([row["tokens"][row["segment_ids"] > 0] for row in rows])
+    assert sorted(tokens) == np.repeat(range(40), lengths).tolist()
+
+
+class Plain:
+    def __init__(self, number):
+        self.number = number
+
+
+@pytest.mark.parametrize("kind", ["object", "image"])
+def test_parts_of_an_iterable_of_objects_that_shuffles_itself_are_refused(kind):
+    make, number = Plain, number_of
+    if kind == "image":
+        image = pytest.importorskip("PIL.Image")
+        make, number = (lambda n: image.new("L", (2, 2), n)), (lambda x: x.getpixel((0, 0)))
+
+    def parts(order):
+        ds = from_iterable(lambda: map(make, order()))
+        return [x.host_map(number).to_arrays().tolist() for x in (ds.take(150), ds.skip(150))]
+
+    assert parts(lambda: range(200)) == [list(range(150)), list(range(150, 200))]
+    rng = np.random.default_rng(0)
+    with pytest.raises(jf.ReadError, match="would share rows"):
+        parts(lambda: rng.permutation(200).tolist())

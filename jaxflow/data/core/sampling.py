@@ -55,6 +55,30 @@ def digests_of_items(items: Sequence[Any], first_paths: Sequence[PurePath]) -> D
     return Digests(first, first if detailed == plain else _digest_by_field(detailed))
 
 
+def digest_of_contents(item: Any) -> str:
+    """Of the images and plain objects in an item, which the digests of a handle leave out."""
+    objects = (leaf for leaf in _leaves(item) if not isinstance(leaf, _FIELD_TYPES))
+    return digest(_plain(field) for each in objects for field in _contents(each))
+
+
+def _contents(item: Any) -> Iterable[Field]:
+    if hasattr(type(item), "getbands"):  # One of Pillow's images, which stays unloaded if it is.
+        if getattr(item, "fp", None) is not None:
+            return [os.fsencode(getattr(item, "filename", "")), _numbers(np.array(item.size))]
+        with contextlib.suppress(Exception):  # It may have been closed.
+            return [item.tobytes()]
+        return []
+    if dataclasses.is_dataclass(item) or not type(item).__dictoffset__:
+        return [field for member in _members(item) for field in _image_contents(member)]
+    public = [value for name, value in vars(item).items() if not name.startswith("_")]
+    images = [field for value in public for field in _image_contents(value)]
+    return [*itertools.islice(_within(public, 1), _RECORD_FIELDS), *images]
+
+
+def _image_contents(item: Any) -> Iterable[Field]:
+    return _contents(item) if hasattr(type(item), "getbands") else []
+
+
 def paths_of(item: Any) -> list[PurePath]:
     fields = _with_records_opened(_leaves(item))
     return [PurePath(os.fsdecode(field)) for field in fields if not isinstance(field, bytes)]

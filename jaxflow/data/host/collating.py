@@ -2,17 +2,18 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxflow.data.core.budget import block_length
+from jaxflow.data.core.budget import BLOCK_BYTES, block_length
 from jaxflow.data.core.faults import unreadable
 from jaxflow.data.core.metadata import Node
 from jaxflow.data.core.spec import Array
-from jaxflow.data.host import conversion
+from jaxflow.data.host import conversion, elements
+from jaxflow.data.host.cache import Cache
 from jaxflow.data.host.loader import Loader
 from jaxflow.data.host.nodes import decoder_of, steps_of
 from jaxflow.data.host.sharing import Sharing
@@ -109,19 +110,34 @@ class Collator:
                 loader.cache.latest[self.steps] = memory.keep(loader)
         return Collated(count, errors.get(count))
 
-    def values(self, records: Records, loader: Loader) -> list[Any]:
-        """Those of one node's records, as the objects that they are."""
-        decoder = self._writers[0].decoder
+    def values(self, records: Records, cache: Cache) -> Iterator[list[Any]]:
+        """Those of one node's records, as the objects that they are, about a block at a time."""
+        decoder, size = self._writers[0].decoder, len(records.payloads)
         if self.is_free:
-            return decoder.evaluate(records) if records.payloads else []
-        values: list[Any] = [None] * len(records.payloads)
+            yield decoder.evaluate(records) if size else []
+            return
+        made: dict[int, Any] = {}  # Threads may have made some that lie beyond a block's end.
+        start = nbytes = 0
 
         def work(evaluation: Evaluation, start: int, stop: int) -> int:
-            values[start:stop] = evaluation.values(decoder, records.at(slice(start, stop)))
+            nonlocal nbytes
+            if nbytes >= BLOCK_BYTES:
+                return start
+            places = [place for place in range(start, stop) if place not in made]
+            values = evaluation.values(decoder, records.at(places)) if places else ()
+            for place, value in zip(places, values, strict=True):
+                made[place] = value
+                nbytes += elements.rough_bytes(value)
+                if nbytes >= BLOCK_BYTES:
+                    return place + 1
             return stop
 
-        self._run(work, [records], None, loader)
-        return values
+        while start < size:
+            nbytes = 0
+            with Loader(cache) as loader:  # The next block may never be asked for.
+                stop = self._run(work, [records], None, loader, start)
+            yield [made.pop(place) for place in range(start, stop)]
+            start = stop
 
     def _run(
         self,
@@ -129,12 +145,13 @@ class Collator:
         records: Sequence[Records],
         memory: "_Memory | None",
         loader: Loader,
+        start: int = 0,
     ) -> int:
         """Shares the records out in slices, and says how many precede the first that `work` fails.
 
         Sources that read batches are read first, a round at a time.
         """
-        start, size = 0, len(records[0].payloads)
+        size = len(records[0].payloads)
         longest = _MAX_SHARED_SLICE if self._shared else _MAX_SLICE
         batches: Batches = {}
 

@@ -83,6 +83,9 @@ def copy_into(copies: list[Any], records: Iterable[Any], max_bytes: float = math
         if type(record) is bytes or type(record) is str:
             copies.append(record)
             nbytes += len(record)
+        elif type(record) is np.ndarray and not record.dtype.hasobject:
+            copies.append(record.copy())
+            nbytes += record.nbytes
         else:
             copier = Copier()
             copies.append(copier.copy(record, is_record=True))

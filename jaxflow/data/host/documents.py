@@ -257,7 +257,14 @@ class Padding(Step):
             yield filled_row(self.spec, functools.partial(self._fill, [item], records.at([number])))
 
     def fill(self, records: Records, columns: list[Array], evaluation: Evaluation) -> Collated:
-        return self._fill(list(evaluation.values(self.upstream, records)), records, columns)
+        values, start = evaluation.values(self.upstream, records), 0
+        for items in [values] if type(values) is list else elements.in_parts(values):
+            own = slice(start, start + len(items))
+            count, error = self._fill(items, records.at(own), [column[own] for column in columns])
+            start += count
+            if error is not None:
+                return Collated(start, error)
+        return Collated(start, None)
 
     def _fill(self, items: list[Any], records: Records, columns: list[Array]) -> Collated:
         length = self._length

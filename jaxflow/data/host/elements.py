@@ -1,10 +1,12 @@
 """What the first item of host data says about the rest, and blocks to put them in."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxflow.data.core.arrays import aligned_empty
+from jaxflow.data.core.budget import BLOCK_BYTES
 from jaxflow.data.core.metadata import UNDECODED, Lineage
 from jaxflow.data.core.spec import Array, Spec
 from jaxflow.data.host.conversion import spec_of
@@ -33,3 +35,26 @@ def described(first: Any, lineage: Lineage = Lineage.NONE) -> tuple[Spec, Lineag
 def require_an_element(verb: str, size: int) -> None:
     if not size:
         raise ValueError(f"{verb}: there is no first element to take shapes from. Pass some data.")
+
+
+def rough_bytes(value: Any) -> int:
+    """What a value that is about to become arrays holds. It is quick, and counts nothing else."""
+    if type(value) is np.ndarray:
+        return value.nbytes
+    if type(value) is list:
+        return len(value) * rough_bytes(value[0]) if value else 0
+    if isinstance(value, Mapping | tuple):
+        return sum(map(rough_bytes, value.values() if isinstance(value, Mapping) else value))
+    return getattr(value, "nbytes", 8) if hasattr(type(value), "__array__") else 8
+
+
+def in_parts(values: Iterable[Any]) -> Iterator[list[Any]]:
+    """Lazy values, in lists that each end once they hold a block's worth."""
+    part, nbytes = list[Any](), 0
+    for value in values:
+        part.append(value)
+        if (nbytes := nbytes + rough_bytes(value)) >= BLOCK_BYTES:
+            yield part
+            part, nbytes = [], 0
+    if part:
+        yield part

@@ -33,6 +33,7 @@ from jaxflow.data.host.trail import (
     VIEWS_REMEDY,
     OtherItems,
     Role,
+    Sample,
     Seen,
     Trail,
     Use,
@@ -40,6 +41,7 @@ from jaxflow.data.host.trail import (
 )
 from jaxflow.errors import ReadError
 
+_MEASURED_EVERY = 32
 _SPENT = (
     "it did not start again from its beginning. Pass from_iterable a function that makes a new "
     "iterator each time, and opens any file anew."
@@ -206,20 +208,17 @@ class _Pass:
         self._trail, self._sampled = trail, 0
 
     def draw(self, start: int, count: int, items: list[Any], measure: bool) -> int:
-        """Appends copies, since it may fill one buffer again. Gives their bytes, if it measures."""
+        """Appends copies, since it may fill one buffer again. Gives roughly their bytes."""
         if self._thread is not threading.current_thread():
             self._thread, self._drawn_when_moved = threading.current_thread(), self.drawn
         self._pass_over(start)
-        before, nbytes, array = len(items), 0, np.ndarray
+        before = len(items)
         try:
             coming = itertools.islice(self._items, count if self.drawn == start else 0)
             if measure:
                 nbytes = copying.copy_into(items, coming, BLOCK_BYTES)
             else:
-                for item in coming:
-                    # The call of `own_copy` would cost half as much as an array's copy. One of
-                    # objects needs no deeper copy here, since only a function could use it.
-                    items.append(item.copy() if type(item) is array else copying.own_copy(item))
+                nbytes = _copy_elements_into(items, coming)
         finally:
             self.drawn += len(items) - before
             while (position := sampled_position(self._sampled)) < self.drawn:
@@ -257,13 +256,33 @@ class _Pass:
         if not number:
             self._first_paths = sampling.paths_of(item)
         digests = sampling.digests_of_items([item], self._first_paths)
-        self._trail.note(number, digests, self.role, self.is_part, is_replay)
+        self._trail.note(
+            number,
+            Sample(digests, sampling.digest_of_contents(item)),
+            self.role,
+            self.is_part,
+            is_replay,
+        )
 
     def require_started(self) -> int:
         """Its length, once it has ended."""
         if not self.drawn:
             raise _Spent
         return self.drawn
+
+
+def _copy_elements_into(copies: list[Any], items: Iterator[Any]) -> int:
+    """A quicker `copy_into`, for items that no function gets, and so must all be like the first."""
+    nbytes, array = 0, np.ndarray
+    while nbytes < BLOCK_BYTES:
+        before = len(copies)
+        for item in itertools.islice(items, _MEASURED_EVERY):
+            # The call of `own_copy` would cost half as much as an array's copy.
+            copies.append(item.copy() if type(item) is array else copying.own_copy(item))
+        if len(copies) < before + _MEASURED_EVERY:
+            break
+        nbytes += _MEASURED_EVERY * elements.rough_bytes(copies[-1])
+    return nbytes
 
 
 class _Spent(Exception):
@@ -319,6 +338,13 @@ def used_as(use: Use, pipeline: N) -> N:
     if Lineage.REPEATED in pipeline.meta.lineage and use is Use.PART:
         use = Use.PART_OF_PASSES
     return map_inputs(functools.partial(used_as, use), pipeline)
+
+
+def expect_any_size(node: Node) -> None:
+    """For a verb whose elements say nothing of how large its input's records are."""
+    for step in steps_of(node):
+        if isinstance(step, Restartable):
+            step.has_functions = True
 
 
 @contextlib.contextmanager

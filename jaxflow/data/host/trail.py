@@ -44,6 +44,12 @@ class Use(enum.Flag):
     VIEW = enum.auto()  # by an input of a zip that cannot share its pass with the others
 
 
+class Sample(NamedTuple):
+    digests: Digests
+    contents: str
+    """A digest of what those leave out, such as pixels. No handle stores it."""
+
+
 class Seen(NamedTuple):
     """The first items of an iterable."""
 
@@ -53,7 +59,7 @@ class Seen(NamedTuple):
 
 class Trail:
     def __init__(self) -> None:
-        self._digests: list[Digests] = []
+        self._samples: list[Sample] = []
         self._next_role = Role.NEW_DATA
         self._varies = self._is_divided = False
         self.reach = 0
@@ -79,20 +85,24 @@ class Trail:
             return True
         return bool(use) and self._is_divided and role is not Role.LATER
 
-    def note(
-        self, number: int, digests: Digests, role: Role, is_part: bool, is_replay: bool
-    ) -> None:
+    def note(self, number: int, sample: Sample, role: Role, is_part: bool, is_replay: bool) -> None:
         """An iterable may differ in each pass, so long as each is used whole, from its start."""
-        known = self._digests
-        if number < len(known) and known[number] != digests:
-            if (is_replay or is_part) and role is not Role.NEW_DATA:
-                raise OtherItems(sampled_position(number), is_replay)
+        known = self._samples
+        earlier = known[number] if number < len(known) else sample
+        differs = earlier.digests != sample.digests
+        if role is not Role.NEW_DATA and differs and is_replay:
+            raise OtherItems(sampled_position(number), is_replay=True)
+        if role is not Role.NEW_DATA and is_part and earlier != sample:
+            raise OtherItems(sampled_position(number), is_replay=False)
+        if differs:
             self._varies = role is Role.LATER
             if not self._varies:
                 del known[number:]
                 self.reach = sampled_position(number)
         if number == len(known):
-            known.append(digests)
+            known.append(sample)
+        elif role is not Role.LATER:
+            known[number] = sample
 
     def seen(self, count: int) -> Seen:
         """As many of the first `count` items as it has seen.
@@ -104,6 +114,6 @@ class Trail:
             return Seen(count, Digests(VARIES, VARIES))
         positions = map(sampled_position, itertools.count())
         samples = sum(1 for _ in itertools.takewhile(lambda position: position < count, positions))
-        known = self._digests[:samples]
+        known = [sample.digests for sample in self._samples[:samples]]
         plain = sampling.digest(each.plain.encode() for each in known)
         return Seen(count, Digests(plain, sampling.digest(x.detailed.encode() for x in known)))

@@ -21,7 +21,7 @@ from jaxflow.data.host import documents, elements
 from jaxflow.data.host.boundary import HostStream
 from jaxflow.data.host.collating import Collator
 from jaxflow.data.host.drawing import Draw, Drawn, draw_all
-from jaxflow.data.host.loader import Loader, cache_of
+from jaxflow.data.host.loader import cache_of
 from jaxflow.data.host.nodes import decoder_of, records_at, records_from
 from jaxflow.data.host.steps import Collated, Evaluation, Records, Step, Values
 from jaxflow.data.ops.pack import rule
@@ -131,6 +131,18 @@ class _Batch(NamedTuple):
     state_before: Callable[[int], Any]
 
 
+class _Documents(NamedTuple):
+    fields: list[list[Array]]
+    sizes: list[int]
+    """How many tokens of each are kept."""
+    error: ReadError | None
+
+
+def _state_within(state_after: Callable[[int], Any], start: int, first: Any, count: int) -> Any:
+    """The input's state `count` documents after `first`, which is `start` into some drawn ones."""
+    return state_after(start + count) if count else first
+
+
 class _Packer:
     """One reading of a `HostPack`."""
 
@@ -222,32 +234,41 @@ class _Packer:
     def _batches(self) -> Iterator[_Batch]:
         """Only about as many documents as are needed, since a live source may have no more yet."""
         pack, first, empty = self._pack, self._count, 0
-        draw, limit = (
-            records_from(pack.upstream, self._inner, self._epoch),
-            search_limit(pack.upstream),
-        )
+        draw = records_from(pack.upstream, self._inner, self._epoch)
+        limit = search_limit(pack.upstream)
         while self._stop is None:
             wanted = max(int(self._wanted * pack.length / self._mean), empty, 1)
             if pack.is_planned and self._collator.is_free:
                 wanted = max(wanted, 2 * (self._count - first))
             drawn = draw_all(draw, min(wanted, _MAX_DRAWN), BLOCK_BYTES)
-            fields, sizes, error = self._read(drawn.records)
-            before, after = self._inner, drawn.state_after
-            yield _Batch(self._count, fields, sizes, lambda n, a=before, b=after: b(n) if n else a)  # type: ignore[misc]
-            if sizes:
-                self._count, self._inner = self._count + len(sizes), after(len(sizes))
-                self._mean = max((self._mean + sum(sizes) / len(sizes)) / 2, 1)
-            self._stop, empty = error or drawn.stop, 0 if any(sizes) else empty + len(sizes)
+            drawn_from, error = self._count, None
+            for fields, sizes, error in self._read(drawn.records):  # noqa: B007
+                done = self._count - drawn_from
+                state_before = functools.partial(
+                    _state_within, drawn.state_after, done, self._inner
+                )
+                yield _Batch(self._count, fields, sizes, state_before)
+                if sizes:
+                    self._count, self._inner = self._count + len(sizes), state_before(len(sizes))
+                    self._mean = max((self._mean + sum(sizes) / len(sizes)) / 2, 1)
+                empty = 0 if any(sizes) else empty + len(sizes)
+            self._stop = error or drawn.stop
             if limit is not None and empty >= min(
                 limit, max(_MAX_EMPTY, 2 * pack.source_info.longest)
             ):
                 self._stop = Fault.NOTHING_FOUND
 
-    def _read(self, records: Records) -> tuple[list[list[Array]], list[int], ReadError | None]:
-        """The fields and kept sizes of those documents, up to the first that is faulty."""
+    def _read(self, records: Records) -> Iterator[_Documents]:
+        """Those documents a block at a time, up to the first that is faulty."""
+        start = 0
+        for items in self._collator.values(records, cache_of(self._pack.upstream)):
+            yield (found := self._kept(items, records.at(slice(start, start + len(items)))))
+            if found.error is not None:
+                return
+            start += len(items)
+
+    def _kept(self, items: list[Any], records: Records) -> _Documents:
         pack, decoder = self._pack, decoder_of(self._pack.upstream)
-        with Loader(cache_of(pack.upstream)) as loader:
-            items = self._collator.values(records, loader)
         fields, lengths, error = documents.checked(items, pack.token, decoder, records, pack.step)
         sizes = kept_lengths(lengths, pack.length, pack.too_long)
         most = pack.length if pack.too_long == "raise" else MAX_LENGTH
@@ -261,8 +282,10 @@ class _Packer:
             fields, sizes = [field[:count] for field in fields], sizes[:count]
         for index in np.flatnonzero(sizes < lengths[: len(sizes)]).tolist():
             for field in fields:
-                field[index] = field[index][: sizes[index]]
-        return fields, sizes.tolist(), error
+                kept = field[index][: sizes[index]]
+                # A view would keep the whole document alive.
+                field[index] = kept if self._collator.is_free else kept.copy()
+        return _Documents(fields, sizes.tolist(), error)
 
     def _end(self) -> _Batch:
         inner = self._inner
@@ -304,13 +327,12 @@ class _Packer:
             return [()] * OPEN_ROWS
         operator: Any = self._pack.upstream.upstream  # type: ignore[attr-defined]
         plan = plan_at(operator, positions, wide.words_of(self._epoch))
-        fields, sizes, self._stop = self._read(records_at(operator, plan))
-        pieces = (
-            (*(x[size - size % length :] for x in own), position)
-            for own, size, position in zip(
-                zip(*fields, strict=True), sizes, positions.tolist(), strict=False
-            )
-        )
+        found: list[tuple[Any, ...]] = []
+        for fields, sizes, error in self._read(records_at(operator, plan)):
+            self._stop = error
+            for own, size in zip(zip(*fields, strict=True), sizes, strict=True):
+                found.append(tuple(x[size - size % length :] for x in own))
+        pieces = ((*own, n) for own, n in zip(found, positions.tolist(), strict=False))
         return [tuple(itertools.islice(pieces, count)) for count in starts.sum(1)]
 
 

@@ -22,6 +22,7 @@ from jaxflow.data.host import documents
 from jaxflow.data.host.arrow import ArrowRows
 from jaxflow.data.host.boundary import as_records, yields_records
 from jaxflow.data.host.documents import Spans, token_of
+from jaxflow.data.host.iterable import expect_any_size
 from jaxflow.data.host.nodes import HasHostForm, step_of
 from jaxflow.data.ops import ragged
 from jaxflow.data.ops.shared.first_values import first_values
@@ -58,6 +59,7 @@ def located(verb: str, pipeline: Pipeline, length: int, too_long: str) -> Locate
             f"{verb} outside jit and vmap, and pass the dataset in."
         )
     records = as_records(pipeline, of_any_shape=True)
+    expect_any_size(records)
     token = _host_token(verb, records)
     return Located(_with_views(records), token, True)
 
