@@ -252,3 +252,18 @@ def test_a_map_that_changes_what_a_filter_keeps_is_caught_in_another_layout_too(
     kept(numbers.shuffle(0, 6), 1).from_string_handle(handle, "map")
     with pytest.raises(jf.HandleError, match="a map has altered the order"):
         kept(numbers.shuffle(0, 6), 9).from_string_handle(handle, "map")
+
+
+@pytest.mark.parametrize("whole_documents", [False, True])
+@pytest.mark.parametrize("length", [2, 7])
+def test_a_map_may_come_or_go_before_pack(length, whole_documents):
+    """It decides whether the host or the device packs."""
+    documents = jf.data.from_iterable(np.arange(1, 91).reshape(30, 3))
+    both = [
+        x.pack(length, whole_documents=whole_documents) for x in (documents, documents.map(abs))
+    ]
+    expected = both[0].to_arrays()["tokens"].tolist()
+    for (old, new), cut in itertools.product([both, both[::-1]], [1, 3, 6, len(expected) - 1]):
+        handle = old.to_string_handle(by_loop(old, old.init(), cut)[1])
+        rest = new.iterate(new.from_string_handle(handle, "map"))
+        assert [row["tokens"].tolist() for row in rest] == expected[cut:]

@@ -168,17 +168,18 @@ def test_a_bad_row_before_a_map_masks_no_other():
 
 
 @pytest.mark.parametrize("words", ["bad thread id", "bad block"])
-def test_an_error_in_an_iterable_is_raised_whatever_it_says(words):
+@pytest.mark.parametrize("place", [1, 400])
+def test_an_error_in_an_iterable_is_raised_whatever_it_says(place, words):
     starts = itertools.count()
 
     def posts():
         is_first = next(starts) == 0
         for number in range(600):
-            if number == 400 and is_first:
+            if number == place and is_first:
                 raise ValueError(words)
             yield number
 
-    with pytest.raises(jf.ReadError, match=f"Element 400 .*{words}"):
+    with pytest.raises(jf.ReadError, match=f"Element {place} .*{words}"):
         list(from_iterable(posts))
 
 
@@ -290,3 +291,80 @@ def test_parts_of_an_iterable_of_objects_that_shuffles_itself_are_refused(kind):
     rng = np.random.default_rng(0)
     with pytest.raises(jf.ReadError, match="would share rows"):
         parts(lambda: rng.permutation(200).tolist())
+
+
+def test_two_readings_of_an_iterable_that_shuffles_itself_each_keep_to_one_pass():
+    rng = np.random.default_rng(0)
+    ds = from_iterable(lambda: iter(rng.permutation(3000)))
+    iterator = iter(ds)
+    seen = list(itertools.islice(iterator, 300))
+    assert len(list(itertools.islice(ds, 400))) == 400
+    assert sorted(map(int, [*seen, *iterator])) == list(range(3000))
+
+    seen, state = [], ds.init()
+    for step in range(60):
+        if step == 10:
+            ds.next(ds.init())
+        element, state = ds.next(state)
+        seen.append(int(element))
+    assert len(set(seen)) == 60
+
+
+class Pair(tuple):
+    pass
+
+
+class Closable:
+    def __init__(self, x):
+        self.x = x
+
+    def close(self):
+        self.x = None
+
+
+HOLDERS = {
+    "tuple subclass": (lambda x: Pair([x]), lambda record: record[0]),
+    "values": (lambda x: {"x": x}.values(), lambda record: next(iter(record))),
+    "closable": (Closable, lambda record: record.x),
+    "defaultdict": (lambda x: collections.defaultdict(list, {0: x, "a": 1}), lambda y: y[0]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Python iterable type")  # JAX says so of `dict.values()`.
+@pytest.mark.parametrize("kind", [*HOLDERS, "sparse"])
+def test_a_record_of_an_unusual_kind_may_be_filled_again(kind):
+    buffer = np.ones(1)
+    if kind == "sparse":
+        matrix = pytest.importorskip("scipy.sparse").csr_matrix(buffer[None])
+        record, buffer, field = (matrix, "label"), matrix.data, lambda pair: pair[0].data
+    else:
+        record, field = HOLDERS[kind][0](buffer), HOLDERS[kind][1]
+
+    def generate():
+        for buffer[0] in range(1, 61):
+            yield record
+
+    assert from_iterable(generate).host_map(field).to_arrays()[:, 0].tolist() == list(range(1, 61))
+
+
+class Indexable:
+    def __init__(self, x):
+        self.x = x
+
+    def __getitem__(self, index):
+        return self.x[index]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda items: from_iterable(lambda: ({"x": Indexable(x)} for x in items())).host_map(len),
+        lambda items: from_iterable(lambda: ({x} for x in items())).host_map(len),
+        lambda items: (
+            from_iterable(items).host_map(lambda x: np.frombuffer(x, np.uint8, 8)).pack(64)
+        ),
+    ],
+    ids=["shared part", "set", "view of bytes"],
+)
+def test_bytes_that_hide_in_a_record_count(read):
+    assert peak_megabytes(read(lambda: (bytes(2**21) for _ in range(300))).to_arrays) < 90

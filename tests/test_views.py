@@ -43,6 +43,7 @@ def keeps_all(element):
 
 SOURCES = {
     "source": lambda rows: from_source(rows).shuffle(0),
+    "concatenated": lambda rows: jf.data.concatenate(from_source(rows).split([20, 28])),
     "iterable": lambda rows: from_iterable(lambda: iter(rows)),
     "buffer": lambda rows: from_iterable(lambda: iter(rows)).shuffle(0, 5),
     "function": lambda rows: jf.data.range(SIZE).host_map(rows.__getitem__),
@@ -51,6 +52,9 @@ SOURCES = {
         jf.data.range(SIZE).filter(keeps_all).host_map(rows.__getitem__)
     ),
 }
+
+
+ITERABLES = "iterable", "buffer", "function of an iterable"
 
 
 def taking(field):
@@ -95,6 +99,12 @@ PAIRS = {
     "each batched": lambda ds: both(ds, lambda view: view.batch(4, True)),
     "each repeated": lambda ds: both(ds, lambda view: view.repeat(2)).take(SIZE),
     "each filtered": lambda ds: both(ds, lambda view: view.filter(keeps_all)),
+    "a scan after one": lambda ds: jf.data.zip(
+        ds.host_map(image).scan(lambda carry, x: (carry, x), 0), ds.host_map(boxes)
+    ),
+    "a host_map of nested zips": lambda ds: jf.data.zip(ds.host_map(image), both(ds)).host_map(
+        lambda pair: (pair[0], pair[1][1])
+    ),
     "nested": lambda ds: jf.data.zip(ds.host_map(image).enumerate(), both(ds)).map(
         lambda pair: (pair[0][1], pair[1][1])
     ),
@@ -142,6 +152,15 @@ READ_TWICE = [
     *((source, "a host_map of a map and the rows") for source in SOURCES if "filter" not in source),
     ("buffer", "a map beside a host_map"),
     ("buffer", "a map before one"),
+    *(
+        (source, "each filtered")
+        for source in ("source", "function", "function of an iterable", "function of a filter")
+    ),
+    *((source, "a scan after one") for source in SOURCES),
+    *((source, "a host_map of nested zips") for source in SOURCES if source in ITERABLES),
+    ("concatenated", "a map beside a host_map"),
+    ("concatenated", "a map before one"),
+    ("concatenated", "each filtered"),
 ]
 
 
@@ -255,3 +274,40 @@ def test_views_hold_few_large_records_at_once(source):
     pairs = jf.data.zip(first.map(abs).batch(512, True), second.batch(512, True)).to_arrays()
     assert np.sum(pairs) == 2 * sum(range(2048))
     assert most[0] <= 100
+
+
+def test_views_that_run_further_apart_than_the_cache_holds_never_disagree():
+    def scenes(flips):
+        return from_iterable(lambda: (np.full(2**17, flip, np.int32) for flip in flips()))
+
+    def shuffled_views(ds):
+        views = ds.host_map(abs).shuffle(0, 160), ds.host_map(np.max).shuffle(0, 160)
+        return [(int(a[0]), int(b)) for a, b in jf.data.zip(*views)]
+
+    assert sorted(shuffled_views(scenes(lambda: range(200)))) == [(n, n) for n in range(200)]
+    with pytest.raises(jf.ReadError, match="would disagree"):
+        shuffled_views(scenes(lambda: np.random.default_rng().permutation(200)))
+
+
+def test_a_view_that_changes_its_record_leaves_the_shapes_of_the_other_alone():
+    def narrowed(row):
+        row["boxes"] = row["boxes"].astype(np.float16)
+        return row.pop("image")
+
+    ds = SOURCES["iterable"](Augmenting())
+    pairs = jf.data.zip(ds.host_map(narrowed), ds.host_map(boxes)).host_map(lambda pair: pair)
+    assert pairs.element_spec[1].dtype == np.int32
+
+
+def test_a_view_does_not_decode_what_only_the_other_needs():
+    ds = from_iterable(range(40))
+    firsts, seconds = ds.host_map(int), ds.host_map(lambda n: n + 0 // (n - 3))
+    pairs = jf.data.zip(firsts.batch(4, True).take(3), seconds.batch(1, True).take(3)).to_arrays()
+    assert [x.ravel().tolist() for x in pairs] == [list(range(12)), [0, 1, 2]]
+
+
+def test_inputs_in_other_orders_may_each_augment_a_record():
+    ds = from_source(Augmenting())
+    for other in ds.shuffle(1), ds.skip(1).repeat():
+        rows = jf.data.zip(ds.shuffle(0).host_map(image), other.host_map(boxes)).to_arrays()[0]
+        assert sorted(rows.ravel() // 1000) == list(range(SIZE))

@@ -56,6 +56,8 @@ class Stream(Node, abc.ABC):
     source_info: SourceInfo = static()
     has_row_counters = True
     """False if its own state comes and goes with a map, counts batches, or is the user's."""
+    pulls_input_once = False
+    """True if a pull takes one run of each input's elements, and never searches or fills up."""
 
     @abc.abstractmethod
     def start(self) -> Any:

@@ -126,6 +126,15 @@ def runs_on_host(stream: Stream) -> bool:
     )
 
 
+def drawable(stream: Stream) -> Stream:
+    """The same stream with the same states, in a form that has `records`."""
+    return (
+        stream
+        if runs_on_host(stream)
+        else StreamFromDevice(stream.meta, stream.source_info, stream)
+    )
+
+
 def placed(stream: Stream, ports: Ports) -> Stream:
     """What the device runs of a stream, with a port wherever it needs the host.
 

@@ -40,6 +40,7 @@ Dicts, lists, tuples and arrays do not count."""
 
 _NUMBERS = {int, float, bool}
 _ENTRY_BYTES = 32
+_VALUES: type = type({}.values())
 _MAX_SEARCHED = 256
 _MAX_FIELDS = 8  # A longer tuple is likely all numbers, which `_entries` copies at once.
 _CONTAINERS = Mapping, list, set, collections.deque
@@ -78,7 +79,7 @@ def own_copies(records: Iterable[Any]) -> Iterable[Any]:
 
 def copy_into(copies: list[Any], records: Iterable[Any], max_bytes: float = math.inf) -> int:
     """Appends copies until they hold that much, and gives roughly what they hold."""
-    nbytes = 0
+    nbytes, counted = 0, set[int]()
     for record in records:
         if type(record) is bytes or type(record) is str:
             copies.append(record)
@@ -88,6 +89,7 @@ def copy_into(copies: list[Any], records: Iterable[Any], max_bytes: float = math
             nbytes += record.nbytes
         else:
             copier = Copier()
+            copier.counted = counted
             copies.append(copier.copy(record, is_record=True))
             nbytes += copier.nbytes
         if nbytes >= max_bytes:
@@ -108,6 +110,8 @@ class Copier:
     nbytes = 0
     """Roughly what the copy holds."""
     is_expendable = False
+    counted: set[int] | None = None
+    """Where sizes matter, the ids of the shared parts that earlier records have had."""
     _objects: dict[int, tuple[Any, Any]] | None = None
     """By id, each that has been met and its copy, since objects may refer to one another."""
     _enclosing: tuple[Any, ...] = ()
@@ -144,21 +148,32 @@ class Copier:
             return part.copy() if kind is np.void else part  # A structured row is a view.
         if isinstance(part, _NEVER_COPIED):
             return part
-        if not jax.tree_util.all_leaves([part]):
+        if kind is _VALUES:
+            return dict(enumerate(self._entries(part, part))).values()
+        if kind is not collections.defaultdict and not jax.tree_util.all_leaves([part]):
             return jax.tree.map(self.copy, part, is_leaf=lambda child: child is not part)
+        if isinstance(part, tuple):
+            return self._tuple(part)
         if kind is types.MappingProxyType:
             return kind(self.copy(dict(part)))
         if self.is_expendable and _can_be_used_up(part):
             duplicate = copy.deepcopy(part)
         elif _is_buffer(kind):
             duplicate = _copied_buffer(part)
-        elif _is_resource(kind) or (_is_service(kind) and not is_record):
+        elif _is_resource(part) or (_is_service(kind) and not is_record):
             duplicate = part
         else:
             duplicate = self._object(part, is_simple=False)
             if _is_simple(kind):
                 _simple_classes.add(kind)
         self.nbytes += _own_bytes(duplicate)
+        if duplicate is part:
+            # What many records share, such as their dataset, counts only once.
+            if self.counted is not None and id(part) not in self.counted:
+                self.counted.add(id(part))
+                self.nbytes += _held_bytes(part)
+        elif hasattr(kind, "toarray") or isinstance(part, set):
+            self.nbytes += _held_bytes(part)
         return duplicate
 
     def _fields(self, fields: dict[Any, Any]) -> dict[Any, Any]:
@@ -190,6 +205,16 @@ class Copier:
         if len(entries) > _MAX_SEARCHED:
             return type(next(iter(entries))) is type(self._enclosing[0])
         return not set(map(id, self._enclosing)).isdisjoint(map(id, entries))
+
+    def _tuple(self, part: tuple[Any, ...]) -> Any:
+        """One of a subclass."""
+        try:
+            duplicate = tuple.__new__(type(part), self._entries(part, part))
+        except TypeError:  # It is built in, like the result of `os.stat`.
+            return part
+        if type(part).__dictoffset__:
+            vars(duplicate).update(self._fields(vars(part)))
+        return duplicate
 
     def _array(self, part: Array) -> Array:
         if isinstance(part, np.memmap) and part.mode == "r":  # It cannot change, and may be huge.
@@ -262,14 +287,18 @@ def _is_simple(kind: type) -> bool:
 
 def _is_buffer(kind: type) -> bool:
     is_array_like = hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")
+    is_array_like |= hasattr(kind, "toarray")  # One of SciPy's sparse matrices.
     return is_array_like or issubclass(kind, memoryview | bytearray | array.array)
 
 
-def _is_resource(kind: type) -> bool:
-    """Whether its objects own something, such as a file, that a copy would close under them."""
+def _is_resource(part: Any) -> bool:
+    """Whether it owns something, such as a file, that a copy would close under it."""
+    kind = type(part)
     if hasattr(kind, "__del__"):
         return True
-    return callable(getattr(kind, "close", None)) and not dataclasses.is_dataclass(kind)
+    if not callable(getattr(kind, "close", None)) or dataclasses.is_dataclass(kind):
+        return False
+    return np.ndarray not in map(type, _attributes(part).values())
 
 
 def _can_be_used_up(part: Any) -> bool:
@@ -315,6 +344,12 @@ def _own_bytes(part: Any) -> int:
         if isinstance(part.nbytes, int):
             return part.nbytes
     return sys.getsizeof(part)
+
+
+def _held_bytes(part: Any) -> int:
+    """Of the arrays and bytes directly in it."""
+    members = part if isinstance(part, set | frozenset) else _attributes(part).values()
+    return sum(_own_bytes(x) for x in members if isinstance(x, np.ndarray | bytes | str))
 
 
 def _copied_buffer(part: Any) -> Any:

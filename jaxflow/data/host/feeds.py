@@ -74,6 +74,8 @@ class Feed:
         self.fault: int | None = None
         self.is_of_an_old_pass = False
         """If so it goes on for those who have begun it, but nobody else may begin it."""
+        self.reader: object = None
+        """The name of the loop that last read it."""
         self._stage, self._produce = stage, produce
         self._offsets = {start.mark: -start.distance}
         self._name = object()  # In the cache, whose keys must not keep the feed open.
@@ -93,6 +95,10 @@ class Feed:
             if self._offsets[oldest] >= too_old:
                 break
             del self._offsets[oldest]
+
+    def is_at(self, bookmark: Bookmark) -> bool:
+        """Whether the state is the furthest that it has handed out."""
+        return self._offsets.get(bookmark.mark) == self._handed_out - bookmark.distance
 
     def seek(self, bookmark: Bookmark, cache: Cache) -> int | None:
         """The offset of a state, if it can go on from there."""
@@ -123,6 +129,8 @@ class Feed:
 
     def read(self, offset: int, count: int, columns: list[Array], loader: Loader) -> "Reading":
         """Fills `columns` with up to `count` elements."""
+        if loader.reads_ahead:
+            self.reader = loader.name
         longest = max(len(columns[0]), _MIN_AHEAD)
         self._pace.limit = block_length(BLOCK_BYTES, self._stage.reading_bytes, longest)
         self._read_exactly = self._read_exactly or MAX_BLOCK * count
@@ -209,9 +217,15 @@ class Feeds:
         self.lock = threading.RLock()
         self._feeds: list[Feed] = []
 
-    def seek(self, bookmark: Bookmark, cache: Cache) -> tuple[Feed, int] | None:
-        for feed in self._feeds:
-            if (offset := feed.seek(bookmark, cache)) is not None:
+    def seek(self, bookmark: Bookmark, loader: Loader) -> tuple[Feed, int] | None:
+        """Passes may differ, so a loop keeps to its own, and a state to the one that it ends."""
+        feeds = self._feeds
+        if len(feeds) > 1:
+            feeds = sorted(
+                feeds, key=lambda x: (x.reader is not loader.name, not x.is_at(bookmark))
+            )
+        for feed in feeds:
+            if (offset := feed.seek(bookmark, loader.cache)) is not None:
                 return feed, offset
         return None
 
@@ -277,7 +291,7 @@ class HostStage(HostPart):
         feeds = self._feeds(loader.cache)
         with loader.pool.outside_jax(), feeds.lock:
             start = self.bookmark(state, epoch)
-            found = feeds.seek(start, loader.cache)
+            found = feeds.seek(start, loader)
             feed, offset = found or (Feed(self, self.open(state, wide.int_of(epoch)), start), 0)
             feeds.put_first(feed, loader.cache)
             try:

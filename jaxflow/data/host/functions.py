@@ -14,6 +14,7 @@ from jaxflow._programs.tracing import name_of
 from jaxflow._tracing import AnyFunction
 from jaxflow.data.core.budget import BLOCK_BYTES
 from jaxflow.data.core.masked import Masked, cover
+from jaxflow.data.core.spec import Array
 from jaxflow.data.host import conversion, copying, elements
 from jaxflow.data.host.executors import ByValue
 from jaxflow.data.host.steps import Records, Step, Values
@@ -64,8 +65,7 @@ class _Calls(NamedTuple):
                     turns.acquire()
                 try:
                     value = function(value, new_rng(seeds[place])) if seeds else function(value)
-                    # An array over bytes, as Pillow gives, cannot change.
-                    if copies and not (type(value) is array and isinstance(value.base, bytes)):
+                    if copies and not (type(value) is array and _is_all_of_some_bytes(value)):
                         value = copying.own_copy(value)
                 except Exception as error:
                     value = blame(place, _Raised(error, f"{type(error).__name__}: {error}"))
@@ -73,6 +73,12 @@ class _Calls(NamedTuple):
                     if turns is not None:
                         turns.release()
             yield value
+
+
+def _is_all_of_some_bytes(array: Array) -> bool:
+    """Such an array, as Pillow gives, cannot change, and keeps nothing else alive."""
+    base: object = array.base
+    return type(base) is bytes and len(base) == array.nbytes
 
 
 def _call_each(function: AnyFunction, arguments: list[Any], seeds: Sequence[int] | None) -> Any:

@@ -39,6 +39,7 @@ from jaxflow.data.host.trail import (
     Use,
     sampled_position,
 )
+from jaxflow.data.host.workers import Pool
 from jaxflow.errors import ReadError
 
 _MEASURED_EVERY = 32
@@ -51,7 +52,7 @@ _OTHER_ITEMS = (
     "and shuffle with jaxflow."
 )
 _OTHER_VIEWS = (
-    "differs from start to start, and the inputs of a zip would each start it, so they would "
+    "differs from start to start, and the inputs of a zip have each started it, so they would "
     f"disagree. {VIEWS_REMEDY}"
 )
 _NO_COPY = (
@@ -89,7 +90,7 @@ class Restartable(Given):
         with self._lock:
             if self._head is None or len(self._head) < count:
                 self.trail.expect_changes()
-                opened = self._open(0, Use.WHOLE)
+                opened = self._open(0, Use.WHOLE, 0)
                 try:
                     opened.draw(count, 0, [], measure=False)
                 except Exception as error:
@@ -99,7 +100,7 @@ class Restartable(Given):
                 self._parked = opened
             return self.trail.seen(count)
 
-    def draw_from(self, position: int, use: Use = Use.WHOLE) -> Draw:
+    def draw_from(self, position: int, use: Use = Use.WHOLE, epoch: int = 0) -> Draw:
         opened: _Pass | None = None
 
         def draw(count: int) -> Drawn:
@@ -112,13 +113,13 @@ class Restartable(Given):
                 if head is not None:
                     items, stop = head, None if head else Fault.NONE
                 else:
-                    opened, nbytes = self._continued(opened, start, count, items, use)
+                    opened, nbytes = self._continued(opened, start, count, items, use, epoch)
                     if len(items) < count and nbytes < BLOCK_BYTES:
                         self.length, stop = opened.require_started(), Fault.NONE
             except OtherItems as error:
                 harm = _LOSES_ROWS if error.is_replay else _SHARES_ROWS
                 message = f"{self.label(error.position)} {_OTHER_ITEMS.format(harm)}"
-                if Use.VIEW in use and not error.is_replay:
+                if Use.VIEW in use:
                     message = f"{self.label(error.position)} {_OTHER_VIEWS}"
                 # The pass was drawn in a block, and none of that may be handed out.
                 items, stop = [], unreadable(message, error.position)
@@ -132,7 +133,7 @@ class Restartable(Given):
         return draw
 
     def _continued(
-        self, opened: "_Pass | None", start: int, count: int, items: list[Any], use: Use
+        self, opened: "_Pass | None", start: int, count: int, items: list[Any], use: Use, epoch: int
     ) -> tuple["_Pass", int]:
         """Draws into `items`. Gives the pass that it used, and their bytes."""
         # Some loaders rewind one iterator for each pass, which ends those before. No generator
@@ -140,17 +141,17 @@ class Restartable(Given):
         is_own = opened is not None and inspect.isgenerator(opened.iterator)
         with contextlib.nullcontext() if is_own else self._lock:
             if opened is None or opened.is_rewound:
-                opened = self._open(start, use)
+                opened = self._open(start, use, epoch)
             try:
                 return opened, opened.draw(start, count, items, self.has_functions)
             except Exception as error:
-                if not opened.may_be_tied_to_its_thread(error):
+                if not opened.is_tied_to_its_thread(error, self._make):
                     raise
                 first_error = error
         items.clear()
         try:
-            return self._continued(None, start, count, items, use)
-        except _Spent:
+            return self._continued(None, start, count, items, use, epoch)
+        except (_Spent, OtherItems):
             raise first_error from first_error.__cause__
 
     def _head_from(self, start: int, count: int) -> list[Any] | None:
@@ -176,7 +177,7 @@ class Restartable(Given):
                 self._head, self.can_be_shared = None, False
         return list(map(copying.own_copy, items))
 
-    def _open(self, start: int, use: Use) -> "_Pass":
+    def _open(self, start: int, use: Use, epoch: int) -> "_Pass":
         parked, self._parked = self._parked, None
         if parked is not None and parked.drawn <= start and not parked.is_rewound:
             return parked
@@ -189,7 +190,7 @@ class Restartable(Given):
                 latest.is_rewound = True
             latest = opened
         latest.role = self.trail.role()
-        latest.is_part = self.trail.is_part(use, latest.role)
+        latest.is_part = self.trail.is_part(use, latest.role, epoch)
         return latest
 
     def _begin(self) -> "_Pass":
@@ -226,20 +227,34 @@ class _Pass:
             self._trail.reach = max(self._trail.reach, self.drawn)
         return nbytes
 
-    def may_be_tied_to_its_thread(self, error: BaseException) -> bool:
-        """Whether a new start on this thread is worth a try.
+    def is_tied_to_its_thread(self, error: Exception, make: Callable[[], Iterable[Any]]) -> bool:
+        """Whether the error came of going on here, so that a new start on this thread will do.
 
-        What it has opened may refuse any thread but the first. That shows at once after a move or,
-        where rows were fetched ahead, as the error that SQLite has for it.
+        What it has opened may refuse any thread but the first. SQLite has a type of error for that.
+        Another counts if it comes straight after a move, and a new pass fails alike when moved.
         """
         if self._thread is self._first_thread:
             return False
-        if self.drawn == self._drawn_when_moved:
-            return True
         sqlite = sys.modules.get("sqlite3")
         # SQLAlchemy and pandas raise errors of their own from it.
         causes = error, error.__cause__, error.__context__
-        return sqlite is not None and any(isinstance(x, sqlite.ProgrammingError) for x in causes)
+        if sqlite is not None and any(isinstance(x, sqlite.ProgrammingError) for x in causes):
+            return True
+        if self.drawn != self._drawn_when_moved:
+            return False
+
+        def begun_elsewhere() -> Iterator[Any]:
+            items = map(next, itertools.repeat(iter(make())))
+            collections.deque(itertools.islice(items, self.drawn), 0)
+            return items
+
+        try:
+            with Pool() as pool:
+                future = pool.submit(begun_elsewhere)
+                next(future.result() if future else iter(()))
+        except Exception as again:
+            return type(again) is type(error)
+        return False
 
     def _pass_over(self, stop: int) -> None:
         while self.drawn < stop:
@@ -300,7 +315,7 @@ class FromIterable(HostStream, HoldsRows):
         return wide.zero()
 
     def records(self, state: Any, epoch: int) -> Draw:
-        return self.step.draw_from(count_of(state), self.use)
+        return self.step.draw_from(count_of(state), self.use, epoch)
 
     def reached(self, state: Any, ahead: int) -> Reached:
         # Checking past where reading goes on takes a pass of its own, which is short only early on.

@@ -28,6 +28,8 @@ class Loader:
 
     def __init__(self, cache: Cache, reads_ahead: bool = False) -> None:
         self.cache, self.reads_ahead, self.pool = cache, reads_ahead, Pool()
+        self.name = object()
+        """Stands for it, without keeping it alive."""
 
     def __enter__(self) -> Self:
         return self

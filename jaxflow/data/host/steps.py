@@ -116,7 +116,7 @@ class Step(abc.ABC):
         return self.values(records, inputs)
 
     def evaluate(self, records: Records) -> list[Any]:
-        return list(Evaluation().values(self, records))
+        return list(Evaluation(self.shared_steps()).values(self, records))
 
     def value_again(self, record: Records) -> Any:
         """For a second view of one record, whose value cannot be copied."""

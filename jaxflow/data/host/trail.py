@@ -1,5 +1,6 @@
 """Digests of an iterable's items at sampled positions, to tell whether it replays them."""
 
+import collections
 import enum
 import itertools
 from typing import NamedTuple
@@ -9,8 +10,8 @@ from jaxflow.data.core.sampling import Digests
 
 VARIES = "varies"
 VIEWS_REMEDY = (
-    "Take all views in one host_map or map that returns a tuple, or begin each view with a "
-    "host_map and call map only after the zip."
+    "Take all views in one host_map that returns a tuple. Or make each view with one host_map, zip "
+    "them, and call other verbs only after that."
 )
 
 
@@ -41,7 +42,7 @@ class Use(enum.Flag):
     START = enum.auto()  # by `take`, which is a part once another pipeline reads the rest
     PART = enum.auto()  # by `skip` or `shard` of one pass
     PART_OF_PASSES = enum.auto()  # ... or after `repeat`, whose later passes may differ
-    VIEW = enum.auto()  # by an input of a zip that cannot share its pass with the others
+    VIEW = enum.auto()  # by an input of a zip that may not share its pass with the others
 
 
 class Sample(NamedTuple):
@@ -62,6 +63,8 @@ class Trail:
         self._samples: list[Sample] = []
         self._next_role = Role.NEW_DATA
         self._varies = self._is_divided = False
+        self._viewed_epochs = collections.deque[int](maxlen=256)
+        """Those of the last passes that views have opened since the dataset was started."""
         self.reach = 0
         """How many items have been seen."""
 
@@ -70,6 +73,7 @@ class Trail:
 
     def begin_pass(self) -> None:
         """The dataset is read from its start again."""
+        self._viewed_epochs.clear()
         if self._next_role is Role.LATER:
             self._next_role = Role.FIRST
 
@@ -78,12 +82,16 @@ class Trail:
         role, self._next_role = self._next_role, Role.LATER
         return role
 
-    def is_part(self, use: Use, role: Role) -> bool:
+    def is_part(self, use: Use, role: Role, epoch: int) -> bool:
         """Whether a pass that opens now must have the items of those before it."""
         self._is_divided |= bool(use & (Use.PART | Use.PART_OF_PASSES))
-        if use & (Use.PART | Use.VIEW):
+        if Use.VIEW in use:
+            if epoch in self._viewed_epochs:
+                return True
+            self._viewed_epochs.append(epoch)
+        if Use.PART in use:
             return True
-        return bool(use) and self._is_divided and role is not Role.LATER
+        return bool(use & ~Use.VIEW) and self._is_divided and role is not Role.LATER
 
     def note(self, number: int, sample: Sample, role: Role, is_part: bool, is_replay: bool) -> None:
         """An iterable may differ in each pass, so long as each is used whole, from its start."""
@@ -101,7 +109,7 @@ class Trail:
                 self.reach = sampled_position(number)
         if number == len(known):
             known.append(sample)
-        elif role is not Role.LATER:
+        elif number < len(known) and role is not Role.LATER:
             known[number] = sample
 
     def seen(self, count: int) -> Seen:

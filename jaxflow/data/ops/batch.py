@@ -103,6 +103,7 @@ def _on_indexed(upstream: Operator, size: int, drop_remainder: bool | None) -> O
 class StreamBatch(Chained):
     batch_size: int = static()
     padded: bool = static()
+    pulls_input_once = True
 
     def element_bytes(self) -> int:
         return self.batch_size * max(self.upstream.element_bytes(), 8)  # Each has an index or two.

@@ -62,6 +62,8 @@ class Concatenate(Choice):
 
 @pytree
 class StreamConcatenate(Joined):
+    pulls_input_once = True
+
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         block, count, states, fault = self.blank(capacity), int32(), [], int32()
         for each, own in zip(self.inputs, state, strict=True):

@@ -34,6 +34,7 @@ class Epoch(Reordering):
 class StreamEpoch(RecordStream, Chained):
     number: jax.Array
     passes_elements = True
+    pulls_input_once = True
 
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         return self.upstream.pull(state, self.number, requested, capacity)

@@ -35,7 +35,7 @@ from jaxflow.data.core.wide import u64
 from jaxflow.data.handles.rebatching import Edit
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
-from jaxflow.data.host.boundary import StreamFromDevice, runs_on_host
+from jaxflow.data.host.boundary import drawable
 from jaxflow.data.host.drawing import Draw, Drawn, draw_all, passed_over
 from jaxflow.data.host.nodes import RecordStream, records_from
 from jaxflow.data.host.steps import Records
@@ -123,6 +123,7 @@ class StreamRepeat(RecordStream, Stateful):
         return 1 if not varies(self) else EMPTY_PASSES if self.count is None else 2**31 - 2
 
     passes_elements = True
+    pulls_input_once = True
 
     def input_epoch(self, state: Any, epoch: int) -> int:
         with wide.arithmetic():
@@ -133,9 +134,7 @@ class StreamRepeat(RecordStream, Stateful):
         if not self.count or Lineage.ON_HOST not in self.meta.lineage:
             return None
         passes, first = count_of(state[0]), self.upstream.start()
-        records = self.upstream
-        if not runs_on_host(records):
-            records = StreamFromDevice(records.meta, records.source_info, records)
+        records = drawable(self.upstream)
         last_pass = functools.partial(
             records_from, records, epoch=self.input_epoch([self.count - 1], epoch)
         )

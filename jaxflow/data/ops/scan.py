@@ -25,6 +25,7 @@ class Scan(Stateful):
     function: Function
     first: Any
     has_row_counters = False
+    pulls_input_once = True
 
     def start(self) -> Any:
         return self.first, self.upstream.start()

@@ -28,6 +28,7 @@ class Take(RecordStream, Stateful):
 
     count: int = static()
     has_row_counters = False
+    pulls_input_once = True
 
     def start(self) -> Any:
         return wide.zero(), self.upstream.start()

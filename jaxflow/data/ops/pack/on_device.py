@@ -14,9 +14,9 @@ from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.placing import no_mesh, on_one_device
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.core.stream import Pulled, gather, int32, iota, scatter, zeros
+from jaxflow.data.core.stream import Pulled, Stream, gather, int32, iota, scatter, zeros
 from jaxflow.data.ops import ragged
-from jaxflow.data.ops.pack import rule
+from jaxflow.data.ops.pack import other_place, rule
 from jaxflow.data.ops.pack.open_rows import ListsOpenRows
 from jaxflow.data.ops.pack.rule import OPEN_ROWS, OpenRows, Pack, Place
 from jaxflow.data.ops.ragged import Documents
@@ -98,6 +98,9 @@ class DevicePack(ListsOpenRows, Pack):
         block = _labelled(tokens, starts, plan.left[:, 1])
         still_open = self._open_rows(gather(rows, plan.open[:, 0]), plan.open[:, 1], epoch)
         return Pulled(block, plan.finished, (still_open, place), fault)
+
+    def in_other_layout(self, state: Any, epoch: int) -> tuple[Stream, Any] | None:
+        return other_place.in_other_layout_on_device(self, state, epoch)
 
     def _begun(self, state: Any, capacity: int) -> tuple[_Slots, _Plan]:
         size = capacity * self.length

@@ -16,7 +16,7 @@ from jaxflow.data.core.faults import Fault, unreadable
 from jaxflow.data.core.planning import plan_at
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Array, Spec
-from jaxflow.data.core.stream import count_of
+from jaxflow.data.core.stream import Stream, count_of
 from jaxflow.data.host import documents, elements
 from jaxflow.data.host.boundary import HostStream
 from jaxflow.data.host.collating import Collator
@@ -24,7 +24,7 @@ from jaxflow.data.host.drawing import Draw, Drawn, draw_all
 from jaxflow.data.host.loader import cache_of
 from jaxflow.data.host.nodes import decoder_of, records_at, records_from
 from jaxflow.data.host.steps import Collated, Evaluation, Records, Step, Values
-from jaxflow.data.ops.pack import rule
+from jaxflow.data.ops.pack import other_place, rule
 from jaxflow.data.ops.pack.open_rows import ListsOpenRows
 from jaxflow.data.ops.pack.rule import OPEN_ROWS, OpenRows, Pack, Place
 from jaxflow.data.ops.shared.consuming import search_limit
@@ -114,6 +114,9 @@ class HostPack(HostStream, ListsOpenRows, Pack):
 
     def records(self, state: Any, epoch: int) -> Draw:
         return _Packer(self, state, epoch).draw
+
+    def in_other_layout(self, state: Any, epoch: int) -> tuple[Stream, Any] | None:
+        return other_place.in_other_layout(self, self.upstream, state, epoch)
 
     def no_rows(self) -> OpenRows:
         return self.listing([[]] * OPEN_ROWS, 0) if self.is_planned else super().no_rows()

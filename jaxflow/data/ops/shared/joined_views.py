@@ -7,6 +7,7 @@ there, however large the records were.
 """
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -51,56 +52,63 @@ class _Branch(NamedTuple):
 
     stream: Stream
     path: tuple[Hashable, ...]
-    """The verbs between it and the zip, but for maps and other zips."""
+    """The verbs between it and the zip, with their settings, but for maps and other zips."""
     leaves: list[int]
     """The numbers of its state's leaves among those of the zip's, which follow one another."""
 
 
-def placed_with_views(stream: Stream, ports: Ports, zip_indexed: ZipIndexed) -> Stream:
-    """`placed`, for a zip."""
-    place = functools.partial(placed, ports=ports)
-    steps = steps_of(stream)
-    if len(set(steps)) == len(steps):
-        return map_inputs(place, stream)
-    extended = _extended_steps(stream)
-    first = stream.start()
-    branches = list(_branches(stream, numbered(first), (), extended))
-    groups = [_views_beside(branch, branches) for branch in branches]
-    views = [_view(*pair, zip_indexed) for pair in zip(branches, groups, strict=True)]
-    joined = map_inputs(place, _with_branches(stream, iter(views), extended))
-    if not any(isinstance(view, _View) for view in views):
-        return joined
-
-    inward, outward, done = list[int](), list[int](), 0
-
-    def add(numbers: Sequence[int], is_own: bool) -> None:
-        if is_own:
-            outward.extend(range(len(inward), len(inward) + len(numbers)))
-        inward.extend(numbers)
-
-    for branch, group, view in zip(branches, groups, views, strict=True):
-        add(range(done, branch.leaves[0]), is_own=True)
-        for member in group if isinstance(view, _View) else [branch]:
-            add(member.leaves, is_own=member is branch)
-        done = branch.leaves[-1] + 1
-    add(range(done, len(jax.tree.leaves(first))), is_own=True)
-    return _Regrouped(stream.meta, stream.source_info, joined, first, tuple(inward), tuple(outward))
+def keeps_in_step(stream: Stream) -> bool:
+    """Whether it takes one element of each input for each of its own."""
+    return stream.zips_inputs or not stream.moves_rows or isinstance(stream, StreamFromDevice)
 
 
-def passes_of(stream: Stream) -> list[set[tuple[Step, Hashable]]]:
-    """For each input of a zip, its steps, each with what identifies the pass that runs it."""
-    extended, numbers = _extended_steps(stream), numbered(stream.start())
-    pairs = zip(inputs_of(stream), stream.input_states(numbers), strict=True)
-    by_input = [list(_branches(each, own, (), extended)) for each, own in pairs]
-    branches = [branch for own in by_input for branch in own]
+class Branches:
+    """Those of one zip, from left to right."""
 
-    def pass_of(branch: _Branch) -> Hashable:
-        return jax.tree.structure(_views_beside(branch, branches)[0].stream)
+    def __init__(self, zipped: Stream) -> None:
+        # A host_map straight after another takes its very results, which only a stage on the host
+        # can share. So where one view adds a host_map to maps of blocks, all become such stages.
+        uses = collections.Counter(steps_of(zipped))
+        chains = [steps for steps in map(_maps_of_blocks, nodes_of(zipped)) if steps[1:]]
+        self._extended = {inner for outer, inner, *_ in chains if uses[inner] > uses[outer]}
+        self.all = list(self._found(zipped, numbered(zipped.start()), ()))
+        self._forms = list(map(_form, self.all))
 
-    return [
-        {(step, pass_of(branch)) for branch in own for step in steps_of(branch.stream)}
-        for own in by_input
-    ]
+    def has(self, stream: Stream) -> bool:
+        if Lineage.ON_HOST not in stream.meta.lineage or isinstance(stream, StreamFromDevice):
+            return False
+        is_stage = isinstance(stream, InOrder) or runs_on_host(stream)
+        return is_stage or not self._extended.isdisjoint(_maps_of_blocks(stream))
+
+    def _found(self, stream: Stream, numbers: Any, path: tuple[Hashable, ...]) -> Iterator[_Branch]:
+        if self.has(stream):
+            yield _Branch(stream, path, jax.tree.leaves(numbers))
+            return
+        pairs = zip(inputs_of(stream), stream.input_states(numbers), strict=False)
+        for number, (upstream, own) in enumerate(pairs):
+            way = path if keeps_in_step(stream) else (*path, _settings(stream), number)
+            yield from self._found(upstream, own, way)
+
+    def groups(self) -> list[list[_Branch]]:
+        """For each branch, the views of its records that it joins, itself among them."""
+        alike = collections.defaultdict[Hashable, list[_Branch]](list)
+        for branch, form in zip(self.all, self._forms, strict=True):
+            alike[form].append(branch)
+        joined = {form for form, group in alike.items() if _are_worth_joining(group)}
+        pairs = zip(self.all, self._forms, strict=True)
+        return [alike[form] if form in joined else [branch] for branch, form in pairs]
+
+    def passes(self) -> list[Hashable]:
+        """For each branch, what is the same for those that share its feed."""
+        return [jax.tree.structure(group[0].stream) for group in self.groups()]
+
+    def replaced(self, node: Any, streams: Iterator[Stream]) -> Any:
+        """The zip, or a part of it, with the next of these streams in place of each branch."""
+        if not isinstance(node, Stream):
+            return node
+        if self.has(node):
+            return next(streams)
+        return map_inputs(lambda upstream: self.replaced(upstream, streams), node)
 
 
 def _maps_of_blocks(node: Node) -> list[Step]:
@@ -110,58 +118,65 @@ def _maps_of_blocks(node: Node) -> list[Step]:
     return []
 
 
-def _extended_steps(stream: Stream) -> set[Step]:
-    """Those maps of blocks that one view follows with a host_map of its own.
+def _settings(stream: Stream) -> Hashable:
+    nothing: Any = None
+    bare = stream.with_inputs((nothing,) * len(inputs_of(stream)))
+    return jax.tree.structure(dataclasses.replace(bare, meta=nothing))
 
-    That takes their very results, so only a stage on the host can share them.
+
+def _form(branch: _Branch) -> Hashable:
+    stream = branch.stream
+    if isinstance(stream, InOrder):  # `loading` finds which of their reads are the same.
+        return branch.path, stream.upstream.size, steps_of(stream)[-1]
+    return branch.path, jax.tree.structure(outline(stream))
+
+
+def _are_worth_joining(group: Sequence[_Branch]) -> bool:
+    """Those that have the same maps too are one stage already."""
+    streams = [branch.stream for branch in group]
+    return len(set(map(jax.tree.structure, streams))) > 1 and share_a_step(streams)
+
+
+def placed_with_views(zipped: Stream, ports: Ports, zip_indexed: ZipIndexed) -> Stream:
+    """`placed`, for a zip."""
+    place, steps = functools.partial(placed, ports=ports), steps_of(zipped)
+    if len(set(steps)) == len(steps):
+        return map_inputs(place, zipped)
+    branches = Branches(zipped)
+    groups = branches.groups()
+    views = [_view(*pair, zip_indexed) for pair in zip(branches.all, groups, strict=True)]
+    joined = map_inputs(place, branches.replaced(zipped, iter(views)))
+    holders = [
+        (branch, group)
+        for branch, group, view in zip(branches.all, groups, views, strict=True)
+        if isinstance(view, _View)
+    ]
+    return _regrouped(zipped, joined, holders) if holders else joined
+
+
+def _regrouped(
+    zipped: Stream, joined: Stream, holders: Sequence[tuple[_Branch, list[_Branch]]]
+) -> Stream:
+    """Each of those branches holds the states of its whole group.
+
+    With a counter `c` and two views `a` and `b`, the zip's leaves are `c a b`, and those of
+    `joined` are `c a b a b`. Of these the first `a` and the second `b` are the views' own.
     """
-    uses = collections.Counter(steps_of(stream))
-    chains = [steps for steps in map(_maps_of_blocks, nodes_of(stream)) if steps[1:]]
-    return {inner for outer, inner, *_ in chains if uses[inner] > uses[outer]}
+    first = zipped.start()
+    inward, outward, done = list[int](), list[int](), 0
 
+    def add(numbers: Sequence[int], is_own: bool) -> None:
+        if is_own:
+            outward.extend(range(len(inward), len(inward) + len(numbers)))
+        inward.extend(numbers)
 
-def _is_branch(stream: Stream, extended: set[Step]) -> bool:
-    if Lineage.ON_HOST not in stream.meta.lineage or isinstance(stream, StreamFromDevice):
-        return False
-    is_stage = isinstance(stream, InOrder) or runs_on_host(stream)
-    return is_stage or not extended.isdisjoint(_maps_of_blocks(stream))
-
-
-def _branches(
-    stream: Stream, numbers: Any, path: tuple[Hashable, ...], extended: set[Step]
-) -> Iterator[_Branch]:
-    if _is_branch(stream, extended):
-        yield _Branch(stream, path, jax.tree.leaves(numbers))
-        return
-    is_in_step = stream.zips_inputs or not stream.moves_rows or isinstance(stream, StreamFromDevice)
-    pairs = zip(inputs_of(stream), stream.input_states(numbers), strict=False)
-    for number, (upstream, own) in enumerate(pairs):
-        way = path if is_in_step else (*path, type(stream), number)
-        yield from _branches(upstream, own, way, extended)
-
-
-def _with_branches(node: Any, branches: Iterator[Stream], extended: set[Step]) -> Any:
-    if not isinstance(node, Stream):
-        return node
-    if _is_branch(node, extended):
-        return next(branches)
-    return map_inputs(lambda upstream: _with_branches(upstream, branches, extended), node)
-
-
-def _views_beside(branch: _Branch, branches: Sequence[_Branch]) -> list[_Branch]:
-    """It and the other views of its records, in their order."""
-
-    def form(each: _Branch) -> Hashable:
-        if isinstance(each.stream, InOrder):  # `loading` finds which of their reads are the same.
-            return each.path, each.stream.upstream.size, steps_of(each.stream)[-1]
-        return each.path, jax.tree.structure(outline(each.stream))
-
-    own = form(branch)
-    group = [other for other in branches if form(other) == own]
-    streams = [member.stream for member in group]
-    # Those that have the same maps too are one stage already.
-    have_other_maps = len(set(map(jax.tree.structure, streams))) > 1
-    return group if have_other_maps and share_a_step(streams) else [branch]
+    for branch, group in holders:
+        add(range(done, branch.leaves[0]), is_own=True)
+        for member in group:
+            add(member.leaves, is_own=member is branch)
+        done = branch.leaves[-1] + 1
+    add(range(done, len(jax.tree.leaves(first))), is_own=True)
+    return _Regrouped(zipped.meta, zipped.source_info, joined, first, tuple(inward), tuple(outward))
 
 
 def _view(branch: _Branch, group: Sequence[_Branch], zip_indexed: ZipIndexed) -> Stream:

@@ -1,45 +1,65 @@
 """Refuses the views in a `zip` that cannot come from one read, if two reads of a record differ.
 
-That is so where the device takes a dataset's arrays on one way, and the host its objects on another
-which the device's does not end at: through a shuffle buffer, say, or into a `host_map` of the zip.
+Two inputs are taken for views if they reach one step through the same picking verbs, such as the
+same `shuffle`. Whatever else differs, their first elements then rest on the same records. For each
+such read this works out how the loader will make it. If that is not one and the same way, or if one
+view may run further ahead of the other than the cache holds, the step must be steady.
 """
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxflow._programs.fingerprint import array_token
 from jaxflow.data.core import sampling
 from jaxflow.data.core.arrays import is_concrete
-from jaxflow.data.core.metadata import N, Node, inputs_of, map_inputs, nodes_of
+from jaxflow.data.core.indexed import Operator
+from jaxflow.data.core.metadata import N, Node, inputs_of, map_inputs
 from jaxflow.data.core.stream import Stream
-from jaxflow.data.host.boundary import StreamFromDevice
 from jaxflow.data.host.iterable import used_as
-from jaxflow.data.host.loading import FromDevice
+from jaxflow.data.host.loading import FromDevice, HostOperator
 from jaxflow.data.host.nodes import step_of, steps_of
-from jaxflow.data.host.steps import Step
 from jaxflow.data.host.trail import VIEWS_REMEDY, Use
 from jaxflow.data.host.views import outline
 from jaxflow.data.ops.shared.first_values import first_values
-from jaxflow.data.ops.shared.joined_views import passes_of
+from jaxflow.data.ops.shared.in_order import InOrder
+from jaxflow.data.ops.shared.joined_views import Branches, keeps_in_step
 from jaxflow.errors import ReadError
-
-Reads = set[tuple[Step, Hashable]]
-"""Each step that an input runs, with what tells that read of it from others."""
 
 _PROBED = 16
 
 
+class _Route(NamedTuple):
+    """From a zip down to a step."""
+
+    picks: tuple[Hashable, ...] = ()
+    """The verbs that pick or reorder records."""
+    stage: Hashable = None
+    """The same for streams that share a pass."""
+    choices: int | None = None
+    """Below a lookup, how many verbs choose among inputs. They split it into partial ones."""
+    is_through_device: bool = False
+    may_lag: bool = False
+
+
 def checked_on_device(zipped: N) -> N:
-    """For a zip whose inputs are pulled by the device."""
-    if not isinstance(zipped, Stream) or not _repeats_a_step(zipped):
+    """For a zip whose inputs the device reads."""
+    if not _repeats_a_step(zipped):
         return zipped
-    return _checked("zip", zipped, passes_of(zipped))
+    branches = Branches(zipped) if isinstance(zipped, Stream) else None
+    stages = iter(branches.passes() if branches else ())
+    reads = [
+        # Loading joins the reads that go through the device with the others.
+        [(node, route._replace(is_through_device=False)) for node, route in own]
+        for own in (_reads(each, _Route(), branches, stages) for each in inputs_of(zipped))
+    ]
+    return _checked("zip", zipped, reads)
 
 
 def checked_on_host(verb: str, records: N) -> N:
@@ -49,7 +69,12 @@ def checked_on_host(verb: str, records: N) -> N:
     records = map_inputs(functools.partial(checked_on_host, verb), records)
     if not records.zips_inputs:
         return records
-    return _checked(verb, records, list(map(_reads_on_host, inputs_of(records))))
+
+    def reads(view: Node) -> list[tuple[Node, _Route]]:
+        stage = jax.tree.structure(outline(view)) if isinstance(view, Stream) else None
+        return list(_reads(view, _Route(stage=stage, choices=0), None, iter(())))
+
+    return _checked(verb, records, list(map(reads, inputs_of(records))))
 
 
 def _repeats_a_step(node: Node) -> bool:
@@ -57,54 +82,63 @@ def _repeats_a_step(node: Node) -> bool:
     return len(set(steps)) < len(steps) and all(map(is_concrete, jax.tree.leaves(node)))
 
 
-def _reads_on_host(view: Node) -> Reads:
-    if isinstance(view, Stream):
-        return {(step, jax.tree.structure(outline(view))) for step in steps_of(view)}
-    devices = [node for node in nodes_of(view) if isinstance(node, FromDevice)]
-    for_device = {step for device in devices for step in steps_of(device)}
-    return {(step, step in for_device) for step in steps_of(view)}
-
-
-def _checked(verb: str, zipped: N, reads: Sequence[Reads]) -> N:
-    inputs = inputs_of(zipped)
-    by_order = collections.defaultdict[Hashable, list[int]](list)
-    for number, each in enumerate(inputs):
-        by_order[_order(each)].append(number)
-    twice = set[Step]()
-    for numbers in by_order.values():
-        for first, second in itertools.combinations(numbers, 2):
-            common = set(steps_of(inputs[first])) & set(steps_of(inputs[second]))
-            twice |= {step for step, _ in reads[first] ^ reads[second] if step in common}
-    if not twice:
-        return zipped
-    for node in {
-        step_of(node): node for node in nodes_of(zipped) if step_of(node) in twice
-    }.values():
-        _require_steady(verb, node)
-    return used_as(Use.VIEW, zipped)
-
-
-def _order(node: Node) -> Hashable:
-    """Equal for pipelines that differ in their maps alone, wherever their verbs run."""
+def _reads(
+    node: Node, route: _Route, branches: Branches | None, stages: Iterator[Hashable]
+) -> Iterator[tuple[Node, _Route]]:
+    """Each node that runs a step. `branches` is None once the route has reached the host."""
+    if branches is not None and isinstance(node, Stream):
+        if branches.has(node):
+            route, branches = route._replace(stage=next(stages)), None
+        elif not (keeps_in_step(node) or node.pulls_input_once):
+            route = route._replace(may_lag=True)
+    if isinstance(node, FromDevice):
+        route = route._replace(choices=None, is_through_device=True)
+    elif isinstance(node, HostOperator):
+        route = route._replace(choices=route.choices or 0)
+    if step_of(node) is not None:
+        yield node, route
     inputs = inputs_of(node)
-    if not inputs:
-        return step_of(node), node.size
-    if not node.moves_rows or isinstance(node, StreamFromDevice):
-        return _order(inputs[0])
-    own = jax.tree.leaves(node.with_inputs((None,) * len(inputs)))
-    return node.size, *map(array_token, own), *map(_order, inputs)
+    picks = node.passes_elements and node.moves_rows
+    picks = picks and not (node.zips_inputs or isinstance(node, InOrder))
+    if picks and isinstance(node, Operator) and len(inputs) > 1 and route.choices is not None:
+        route = route._replace(choices=route.choices + 1)
+    for number, upstream in enumerate(inputs):
+        own = route._replace(picks=(*route.picks, _settings(node), number)) if picks else route
+        yield from _reads(upstream, own, branches, stages)
+
+
+def _settings(node: Node) -> Hashable:
+    """The same wherever the verb runs."""
+    numbers = [getattr(node, field.name) for field in dataclasses.fields(node)]
+    arrays = jax.tree.leaves(node.with_inputs((None,) * len(inputs_of(node))))
+    return node.size, *(x for x in numbers if type(x) is int), *map(array_token, arrays)
+
+
+def _checked(verb: str, zipped: N, reads: Sequence[list[tuple[Node, _Route]]]) -> N:
+    views = collections.defaultdict[Hashable, list[tuple[int, Node, _Route]]](list)
+    for number, own in enumerate(reads):
+        for node, route in own:
+            views[step_of(node), route.picks].append((number, node, route))
+    twice = {}
+    for group in views.values():
+        numbers, nodes, routes = zip(*group, strict=True)
+        if len(set(numbers)) > 1 and (len(set(routes)) > 1 or routes[0].may_lag):
+            twice[nodes[0].step] = nodes[0]
+    for node in twice.values():
+        _require_steady(verb, node)
+    return used_as(Use.VIEW, zipped) if twice else zipped
 
 
 def _require_steady(verb: str, node: Any) -> None:
     """An iterable is not started again for this. Its passes are compared as they are read."""
 
-    def digests() -> sampling.Digests:
+    def digests() -> tuple[sampling.Digests, str]:
         values = list(itertools.islice(first_values(verb, node), _PROBED))
-        return sampling.digests_of_items(values, [])
+        return sampling.digests_of_items(values, []), sampling.digest_of_contents(values)
 
     with contextlib.suppress(ReadError):  # Reading will report it.
         if not node.step.is_free and digests() != digests():
             raise ValueError(
                 f"{verb}: {node.step.name} gives other values each time that a record is read, and "
-                f"the inputs of this zip would each read it, so they would disagree. {VIEWS_REMEDY}"
+                f"the inputs of this zip could each read it, so they would disagree. {VIEWS_REMEDY}"
             )
