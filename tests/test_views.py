@@ -152,15 +152,10 @@ READ_TWICE = [
     *((source, "a host_map of a map and the rows") for source in SOURCES if "filter" not in source),
     ("buffer", "a map beside a host_map"),
     ("buffer", "a map before one"),
-    *(
-        (source, "each filtered")
-        for source in ("source", "function", "function of an iterable", "function of a filter")
-    ),
     *((source, "a scan after one") for source in SOURCES),
     *((source, "a host_map of nested zips") for source in SOURCES if source in ITERABLES),
     ("concatenated", "a map beside a host_map"),
     ("concatenated", "a map before one"),
-    ("concatenated", "each filtered"),
 ]
 
 
@@ -311,3 +306,38 @@ def test_inputs_in_other_orders_may_each_augment_a_record():
     for other in ds.shuffle(1), ds.skip(1).repeat():
         rows = jf.data.zip(ds.shuffle(0).host_map(image), other.host_map(boxes)).to_arrays()[0]
         assert sorted(rows.ravel() // 1000) == list(range(SIZE))
+
+
+class Large(Augmenting):
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return np.full(2**17, 1000 * int(index) + next(self.serials) % 1000, np.int32)
+
+
+def rare_rows(ds):
+    rare = ds.filter(lambda x: x[0] >= 190_000)
+    return jf.data.zip(rare.map(jnp.min), rare.map(jnp.max))
+
+
+LARGE = {
+    "source": lambda: from_source(Large()),
+    "iterable": lambda: from_iterable(range(200)).host_map(Large().__getitem__),
+    "filter": lambda: jf.data.range(200).filter(keeps_all).host_map(Large().__getitem__),
+}
+
+
+@pytest.mark.parametrize("source", LARGE)
+def test_views_agree_after_a_filter_that_passes_over_more_than_the_cache_holds(source):
+    ds = rare_rows(LARGE[source]())
+    pairs = np.array(list(ds))
+    assert pairs[:, 0].tolist() == pairs[:, 1].tolist()
+    assert (pairs[:, 0] // 1000).tolist() == list(range(190, 200))
+    assert jax.jit(lambda ds: fold(lambda n, x: n + (x[0] == x[1]), 0, ds)[0])(ds) == 10
+
+
+def test_a_zip_holds_only_so_much_for_its_views(monkeypatch):
+    monkeypatch.setattr("jaxflow.data.host.cache.MAX_HELD_BYTES", 2**26)
+    with pytest.raises(jf.ReadError, match="Call filter, skip and shuffle after the zip"):
+        list(rare_rows(LARGE["source"]()))

@@ -1,10 +1,11 @@
 """What reading a pipeline leaves behind, for the next reading to go on with."""
 
 import collections
+import contextlib
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxflow.data.core.faults import Fault
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from jaxflow.data.host.sharing import Sharing
 
 KEPT_BYTES = 64 * 2**20
+MAX_HELD_BYTES = 4 * 2**30
 _OVERHEAD_BYTES = 256  # What Python adds to each entry.
 _MAX_ERRORS, _MAX_IDLE_STAGES = 64, 4
 
@@ -37,7 +39,7 @@ class Cache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._entries = collections.OrderedDict[Hashable, _Entry]()
-        self._nbytes = 0
+        self._nbytes = self._holders = 0
         self._failed: list[Hashable] = []
         self._errors: dict[int, ReadError] = {}
         self.latest: dict[Hashable, dict[Hashable, Any]] = {}
@@ -66,8 +68,43 @@ class Cache:
                 if type(value) is ReadError:
                     self._failed.append(key)
             self._nbytes += len(values) * nbytes
-            while self._nbytes > KEPT_BYTES:
-                self._nbytes -= self._entries.popitem(last=False)[1].nbytes
+            self._make_room()
+
+    def _make_room(self) -> None:
+        if self._holders and self._nbytes > MAX_HELD_BYTES:
+            self._holders = 0
+            self._make_room()
+            raise ReadError(
+                f"zip: one input has read over {MAX_HELD_BYTES >> 30} GiB of records that the "
+                "others still need, and those would differ if they were read again. Call filter, "
+                "skip and shuffle after the zip."
+            )
+        while not self._holders and self._nbytes > KEPT_BYTES:
+            self._nbytes -= self._entries.popitem(last=False)[1].nbytes
+
+    @property
+    def is_held(self) -> bool:
+        return self._holders > 0
+
+    def hold(self) -> None:
+        """It drops nothing until `let_go` is called."""
+        with self._lock:
+            self._holders += 1
+
+    def let_go(self) -> None:
+        with self._lock:
+            self._holders = max(self._holders - 1, 0)
+            self._make_room()
+
+    @contextlib.contextmanager
+    def letting_go_on_error(self) -> Iterator[None]:
+        """A pull that is broken off never gets as far as its `let_go`."""
+        holders = self._holders
+        try:
+            yield
+        except BaseException:
+            self._holders = min(holders, self._holders)
+            raise
 
     def take(self, key: Hashable) -> Any:
         """Removes a value and gives it, or gives None."""

@@ -89,6 +89,8 @@ class Feed:
 
     def note(self, bookmark: Bookmark, offset: int) -> None:
         self._offsets[bookmark.mark] = offset - bookmark.distance
+
+    def drop_old_marks(self) -> None:
         too_old = self._first - self._stage.kept_bytes // self._stage.row_bytes
         while len(self._offsets) > 1:
             oldest = next(iter(self._offsets))
@@ -304,6 +306,8 @@ class HostStage(HostPart):
             if count:
                 state = as_arrays(after, self._start)
                 feed.note(self.bookmark(state, epoch), offset + count)
+                if not loader.cache.is_held:
+                    feed.drop_old_marks()
         self.seconds += seconds
         for column in columns:
             column[count : int(requested)] = 0

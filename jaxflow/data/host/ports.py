@@ -29,7 +29,7 @@ class HostPart(abc.ABC):
 
 
 MakePart = Callable[[Any], HostPart]
-"""From the stream that the host is to run."""
+"""From the stream that the host is to run, if there is one."""
 
 
 class Port(abc.ABC):
@@ -59,7 +59,7 @@ class Marker(Port):
 class Callback(Port):
     """For reading inside a user's trace."""
 
-    stream: Stream
+    stream: Stream | None
     make_part: MakePart = static()
     cache: Cache = static()
 
@@ -71,7 +71,8 @@ class Callback(Port):
         def answer(*given: Any) -> Any:
             leaves, arguments = jax.tree.map(np.asarray, given)
             stream = jax.tree.unflatten(structure, leaves)
-            prepare_for_callbacks(stream)
+            if stream is not None:
+                prepare_for_callbacks(stream)
             with Loader(cache) as loader:
                 return make_part(stream).answer(loader, *arguments)
 
@@ -84,10 +85,10 @@ class Ports:
 
     def __init__(self, cache: Cache | None = None) -> None:
         self.cache = cache
-        self._streams: list[tuple[Stream, MakePart]] = []
+        self._streams: list[tuple[Stream | None, MakePart]] = []
         self._parts: dict[int, HostPart] = {}
 
-    def to(self, stream: Stream, make_part: MakePart) -> Port:
+    def to(self, stream: Stream | None, make_part: MakePart) -> Port:
         if self.cache is not None:
             return Callback(stream, make_part, self.cache)
         self._streams.append((stream, make_part))

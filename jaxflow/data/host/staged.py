@@ -57,7 +57,7 @@ class StagedStream:
         self.prepare(capacity)
         staged, constants, structure = self._programs[capacity]
         given = jax.tree.leaves((on_one_device(state), wide.words_of(epoch), int32(requested)))
-        with no_mesh(), jax.disable_jit(False):
+        with no_mesh(), jax.disable_jit(False), loader.cache.letting_go_on_error():
             return jax.tree.unflatten(
                 structure, staged(answer, [*constants, *self._leaves, *given])
             )

@@ -13,7 +13,7 @@ from jaxflow.data.core.budget import BLOCK_BYTES
 from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import Operator, Plan, Request
 from jaxflow.data.core.metadata import ENDLESS_REMEDY, derive
-from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.segments import Segments
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import Pipeline, Pulled, Stream, derive_stream
@@ -23,6 +23,7 @@ from jaxflow.data.handles.verbs import declare
 from jaxflow.data.host.boundary import PlacesItself
 from jaxflow.data.host.combining import Zipping, zipped
 from jaxflow.data.host.drawing import Draw, Drawn, draw_all
+from jaxflow.data.host.holding import holding
 from jaxflow.data.host.nodes import RecordOperator, decoder_of, records_at
 from jaxflow.data.host.ports import Ports
 from jaxflow.data.host.steps import Records, Step
@@ -60,10 +61,13 @@ class Zip(RecordOperator):
 
 @pytree
 class StreamZip(PlacesItself, Joined):
+    holds_records: bool = static(default=False)
+    """Whether one view may run far ahead of another, over records that differ at each read."""
     zips_inputs = True
 
     def placed(self, ports: Ports) -> Stream:
-        return placed_with_views(self, ports, _indexed_zip)
+        stream = placed_with_views(self, ports, _indexed_zip)
+        return holding(stream, ports) if self.holds_records else stream
 
     def pull(self, state: Any, epoch: jax.Array, requested: jax.Array, capacity: int) -> Pulled:
         parts = [

@@ -2,8 +2,9 @@
 
 Two inputs are taken for views if they reach one step through the same picking verbs, such as the
 same `shuffle`. Whatever else differs, their first elements then rest on the same records. For each
-such read this works out how the loader will make it. If that is not one and the same way, or if one
-view may run further ahead of the other than the cache holds, the step must be steady.
+such read this works out how the loader will make it. If that is not one and the same way, the step
+must be steady. If it is, but one view may run far ahead, the zip holds the records of one that is
+not steady.
 """
 
 import collections
@@ -119,17 +120,26 @@ def _checked(verb: str, zipped: N, reads: Sequence[list[tuple[Node, _Route]]]) -
     for number, own in enumerate(reads):
         for node, route in own:
             views[step_of(node), route.picks].append((number, node, route))
-    twice = {}
+    twice, far_apart = {}, {}
     for group in views.values():
         numbers, nodes, routes = zip(*group, strict=True)
-        if len(set(numbers)) > 1 and (len(set(routes)) > 1 or routes[0].may_lag):
+        if len(set(numbers)) > 1 and len(set(routes)) > 1:
             twice[nodes[0].step] = nodes[0]
-    for node in twice.values():
-        _require_steady(verb, node)
-    return used_as(Use.VIEW, zipped) if twice else zipped
+        elif len(set(numbers)) > 1 and routes[0].may_lag:
+            far_apart[nodes[0].step] = nodes[0]
+    for step, node in twice.items():
+        if not _is_steady(verb, node):
+            raise ValueError(
+                f"{verb}: {step.name} gives other values each time that a record is read, and the "
+                f"inputs of this zip would each read it, so they would disagree. {VIEWS_REMEDY}"
+            )
+    if not all(_is_steady(verb, node) for node in far_apart.values()):
+        changes: Any = {"holds_records": True}
+        zipped = dataclasses.replace(zipped, **changes)
+    return used_as(Use.VIEW, zipped) if twice or far_apart else zipped
 
 
-def _require_steady(verb: str, node: Any) -> None:
+def _is_steady(verb: str, node: Any) -> bool:
     """An iterable is not started again for this. Its passes are compared as they are read."""
 
     def digests() -> tuple[sampling.Digests, str]:
@@ -137,8 +147,5 @@ def _require_steady(verb: str, node: Any) -> None:
         return sampling.digests_of_items(values, []), sampling.digest_of_contents(values)
 
     with contextlib.suppress(ReadError):  # Reading will report it.
-        if not node.step.is_free and digests() != digests():
-            raise ValueError(
-                f"{verb}: {node.step.name} gives other values each time that a record is read, and "
-                f"the inputs of this zip could each read it, so they would disagree. {VIEWS_REMEDY}"
-            )
+        return node.step.is_free or digests() == digests()
+    return True
