@@ -341,3 +341,27 @@ def test_a_zip_holds_only_so_much_for_its_views(monkeypatch):
     monkeypatch.setattr("jaxflow.data.host.cache.MAX_HELD_BYTES", 2**26)
     with pytest.raises(jf.ReadError, match="Call filter, skip and shuffle after the zip"):
         list(rare_rows(LARGE["source"]()))
+
+
+def test_a_handle_of_views_that_are_now_refused_opens_after_the_upgrade_step():
+    """jaxflow 0.2 wrote it after 7 steps of `zip(ds.map(abs), ds.host_map(abs))`."""
+    handle = (
+        "jaxflow2.WzcsWyJzb3VyY2UiLDIwLCJmbG9hdDMyW10iLDEsbnVsbF0sWyJzb3VyY2UiLDIwLCJmbG9hdDMyW10"
+        "iLDEsbnVsbF0sWyJjb25jYXRlbmF0ZSIsMl0sWyJtYXAiXSxbInNvdXJjZSIsMjAsImZsb2F0MzJbXSIsMSxudWx"
+        "sXSxbInNvdXJjZSIsMjAsImZsb2F0MzJbXSIsMSxudWxsXSxbImNvbmNhdGVuYXRlIiwyXSxbImhvc3RfbWFwIl0"
+        "sWyJ6aXAiLDJdLFsiZWxlbWVudCIsIjA6ZmxvYXQzMltdIDE6ZmxvYXQzMltdIl0seyJkYXRhIjpbImE1ZjU4Nzk"
+        "xYmU0MTUxNDIiLCIyYzM5M2VlNjhiN2I3M2QzIiwiYTVmNTg3OTFiZTQxNTE0MiIsIjJjMzkzZWU2OGI3YjczZDM"
+        "iXX1d.5637de7adcbb7da7"
+    )
+
+    class Jittering:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return index + np.random.default_rng().random()
+
+    ds = jf.data.concatenate([from_source(Jittering()), from_source(Jittering())])
+    pairs = jf.data.zip(ds.host_map(abs), ds.host_map(abs))
+    first, second = pairs.next(pairs.from_string_handle(handle, "map"))[0]
+    assert 7 <= first == second <= 8
