@@ -123,8 +123,12 @@ class Collator:
             nonlocal nbytes
             if nbytes >= BLOCK_BYTES:
                 return start
-            places = [place for place in range(start, stop) if place not in made]
-            values = evaluation.values(decoder, records.at(places)) if places else ()
+            places: Sequence[int] = range(start, stop)
+            own = records.at(slice(start, stop))
+            if not made.keys().isdisjoint(places):
+                places = [place for place in places if place not in made]
+                own = records.at(places)
+            values = evaluation.values(decoder, own) if places else ()
             for place, value in zip(places, values, strict=True):
                 made[place] = value
                 nbytes += elements.rough_bytes(value)
@@ -136,7 +140,7 @@ class Collator:
             nbytes = 0
             with Loader(cache) as loader:  # The next block may never be asked for.
                 stop = self._run(work, [records], None, loader, start)
-            yield [made.pop(place) for place in range(start, stop)]
+            yield list(map(made.pop, range(start, stop)))
             start = stop
 
     def _run(
