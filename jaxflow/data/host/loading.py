@@ -1,7 +1,7 @@
 """Indexed data on the host, and the reading of the rows that a plan needs.
 
 The plan of a host operator is a `Lookup`. Loading replaces it by its rows, so that assembling then
-calls nothing. Python loads a plan before it hands that to the device, and a trace by a callback.
+calls nothing. Python loads a plan before it hands that to the device. A trace uses `callbacks`.
 """
 
 import dataclasses
@@ -16,7 +16,6 @@ import numpy as np
 from jaxflow._programs.compiling import bounded_jit, per_structure
 from jaxflow.data.core import planning, sampling
 from jaxflow.data.core.budget import MAX_BLOCK
-from jaxflow.data.core.faults import Fault
 from jaxflow.data.core.indexed import (
     Lookup,
     Operator,
@@ -32,17 +31,12 @@ from jaxflow.data.core.metadata import Lineage, inputs_of, map_inputs, nodes_of,
 from jaxflow.data.core.placing import no_mesh, on_one_device
 from jaxflow.data.core.pytree import pytree, static
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.core.stream import int32
 from jaxflow.data.handles.fingerprints import SampledSource
-from jaxflow.data.host.cache import Cache
 from jaxflow.data.host.fetching import Fetch, Fetcher, numbers, planned, without_runs
-from jaxflow.data.host.loader import Loader, cache_of, prepare_for_callbacks
+from jaxflow.data.host.loader import Loader, cache_of
 from jaxflow.data.host.nodes import RecordOperator, steps_of
-from jaxflow.data.host.ports import SCALAR
 from jaxflow.data.host.steps import Given, Records, Step
 from jaxflow.errors import ReadError
-
-_ALL = 2**31 - 1
 
 
 @pytree
@@ -61,10 +55,10 @@ class HostOperator(RecordOperator):
         if isinstance(plan, Loaded):
             return plan.rows
         assert self.step is None, "only a `detached` one, whose shapes are wanted, is not loaded"
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), _shapes(Fetch(self, plan)))
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes_of(Fetch(self, plan)))
 
 
-def _shapes(fetch: Fetch) -> Element:
+def shapes_of(fetch: Fetch) -> Element:
     owner, lookup = fetch
     run = () if lookup.run is None else (lookup.run,)
     return owner.meta.spec.tree(*lookup.needed.shape, *run)
@@ -106,7 +100,7 @@ FROM_DEVICE = _FromDevice("the input of host_map")
 
 
 @pytree
-class _Computed:
+class Computed:
     """In place of the plan of a `FromDevice`'s input, that input's elements."""
 
     rows: Element
@@ -123,7 +117,7 @@ class FromDevice(HostOperator, Unary):
 
     def records(self, plan: Plan) -> Records:
         indices = numbers(plan.index)
-        if isinstance(plan.inner, _Computed):
+        if isinstance(plan.inner, Computed):
             values = unstacked(plan.inner.rows)
         elif isinstance(self.upstream, Source) and self.upstream.reads_in_numpy:
             values = unstacked(self.upstream.assemble(plan.inner, 1))
@@ -185,7 +179,7 @@ def _is_host_plan(plan: Plan) -> bool:
     return isinstance(plan, Lookup | Loaded)
 
 
-def _fetches(operator: Operator, plan: Plan) -> list[Fetch]:
+def fetches_of(operator: Operator, plan: Plan) -> list[Fetch]:
     """The outermost lookups that are not loaded yet."""
     parts = filter(_is_host_plan, jax.tree.leaves(plan, _is_host_plan))
     pairs = zip(_owners(operator), parts, strict=False)
@@ -194,7 +188,7 @@ def _fetches(operator: Operator, plan: Plan) -> list[Fetch]:
 
 def _inner(fetch: Fetch) -> list[Fetch]:
     owner, lookup = fetch
-    return _fetches(owner.upstream, lookup.inner) if isinstance(owner, Unary) else []
+    return fetches_of(owner.upstream, lookup.inner) if isinstance(owner, Unary) else []
 
 
 def _on_its_way(fetch: Fetch) -> Iterator[Fetch]:
@@ -205,16 +199,21 @@ def _on_its_way(fetch: Fetch) -> Iterator[Fetch]:
             yield from _on_its_way(inner)
 
 
-def _innermost(fetches: Sequence[Fetch]) -> list[Fetch]:
+def from_device(fetch: Fetch) -> list[Fetch]:
+    """Those on its way whose records the device computes."""
+    return [each for each in _on_its_way(fetch) if isinstance(each.owner, FromDevice)]
+
+
+def innermost(fetches: Sequence[Fetch]) -> list[Fetch]:
     """These, but for any that needs the device to compute on host data: for that, the data."""
     found = []
     for fetch in fetches:
-        devices = [each for each in _on_its_way(fetch) if isinstance(each.owner, FromDevice)]
-        found += _innermost([inner for each in devices for inner in _inner(each)]) or [fetch]
+        devices = from_device(fetch)
+        found += innermost([inner for each in devices for inner in _inner(each)]) or [fetch]
     return found
 
 
-def _with_parts(plan: Plan, fetches: Sequence[Fetch], parts: Sequence[Plan]) -> Plan:
+def with_parts(plan: Plan, fetches: Sequence[Fetch], parts: Sequence[Plan]) -> Plan:
     """The plan with a part in place of each of these lookups, at whatever depth."""
     by_lookup = {id(fetch.lookup): part for fetch, part in zip(fetches, parts, strict=True)}
     return _replaced(plan, by_lookup)
@@ -264,7 +263,7 @@ class Load(NamedTuple):
     error: ReadError | None
 
 
-def _read(
+def read_fetches(
     fetches: Sequence[Fetch], count: int, loader: Loader, fetcher: Fetcher, zeros: bool = True
 ) -> Load:
     """For the first `count` entries of their first axis. The plans are a `Loaded` for each."""
@@ -286,9 +285,6 @@ def _first(count: int, lookup: Lookup) -> Lookup:
     return only_where(np.arange(len(lookup.needed)) < count, lookup)
 
 
-# From Python
-
-
 class PlanLoading:
     """For the plans of one pipeline."""
 
@@ -306,21 +302,24 @@ class PlanLoading:
         """Reads for the first `count` elements."""
         if self._is_nested:
             return self._load_from_within(plans, count, loader)
-        # Each `FromDevice` then loads its own input, a few elements at a time.
+        # Each `FromDevice` then loads its own input, a few elements at a time. Every `next` comes
+        # here, so the plan is walked once, and not by `fetches_of` and again by `with_parts`.
         parts, structure = jax.tree.flatten(plans, _is_host_plan)
         places = [place for place, part in enumerate(parts) if _is_host_plan(part)]
         pairs = zip(self._owners, places, strict=False)
         pending = {place: Fetch(x, parts[place]) for x, place in pairs if is_lookup(parts[place])}
-        loaded, count, error = _read(list(pending.values()), count, loader, self._fetcher, zeros)
+        loaded, count, error = read_fetches(
+            list(pending.values()), count, loader, self._fetcher, zeros
+        )
         for place, part in zip(pending, loaded, strict=True):
             parts[place] = part
         return Load(jax.tree.unflatten(structure, parts), count, error)
 
     def _load_from_within(self, plans: Plan, count: int, loader: Loader) -> Load:
         first_error = None
-        while fetches := _innermost(_fetches(self._operator, plans)):
-            parts, count, error = _read(fetches, count, loader, self._fetcher)
-            plans, first_error = _with_parts(plans, fetches, parts), error or first_error
+        while fetches := innermost(fetches_of(self._operator, plans)):
+            parts, count, error = read_fetches(fetches, count, loader, self._fetcher)
+            plans, first_error = with_parts(plans, fetches, parts), error or first_error
         return Load(plans, count, first_error)
 
 
@@ -341,98 +340,19 @@ def _has_views_through_device(operator: Operator) -> bool:
 def loaded_type(operator: Operator) -> tuple[Spec, int]:
     """One element's plan with its rows loaded, and how many records those are."""
     bare = detached(operator)
-    fetches = _fetches(bare, plan := planning.plan_type(bare))
+    fetches = fetches_of(bare, plan := planning.plan_type(bare))
     records = sum(math.prod(x.lookup.needed.shape) * (x.lookup.run or 1) for x in fetches)
-    return Spec.of(_with_parts(plan, fetches, [Loaded(_shapes(x)) for x in fetches])), records
+    return Spec.of(with_parts(plan, fetches, [Loaded(shapes_of(x)) for x in fetches])), records
 
 
 def passing_bytes(operator: Operator) -> int:
     """For one element, the arrays that pass between host and device before it is made."""
     if not operator.size or not any(isinstance(x, FromDevice) for x in nodes_of(operator)):
         return 0
-    nbytes, pending = 0, _fetches(operator, planned(operator, 0, 1))
+    nbytes, pending = 0, fetches_of(operator, planned(operator, 0, 1))
     while pending:
         fetch = pending.pop()
         pending += (inner := _inner(fetch))
         if isinstance(fetch.owner, FromDevice):
-            nbytes += Spec.of([_shapes(each) for each in (fetch, *inner)]).nbytes
+            nbytes += Spec.of([shapes_of(each) for each in (fetch, *inner)]).nbytes
     return nbytes
-
-
-# Inside a trace
-
-
-@pytree
-class CallingBack(Unary):
-    """Loads the plans of its input as they are assembled."""
-
-    cache: Cache = static()
-    passes_elements, moves_rows = True, False
-
-    def assemble(self, plan: Plan, axes: int) -> Element:
-        while fetches := _innermost(_fetches(self.upstream, plan)):
-            plan = _with_parts(plan, fetches, _called_back(fetches, self.cache, as_fault=False))
-        return self.upstream.assemble(plan, axes)
-
-
-def calling_back(operator: Operator) -> Operator:
-    """The operator, able to assemble its plans inside a trace."""
-    if Lineage.ON_HOST not in operator.meta.lineage:
-        return operator
-    if operator.sharding is not None:  # Each device calls for its own rows.
-        return map_inputs(calling_back, operator)
-    return CallingBack(operator.meta, operator, cache_of(operator))
-
-
-def load_for_stream(
-    operator: Operator, plans: Plan, count: Any, fault: Any, cache: Cache
-) -> tuple[Plan, Any, Any]:
-    """As `load`, with a fault in place of an error. It leaves `fault` as it is if none occurs."""
-    while fetches := _innermost(_fetches(operator, plans)):
-        is_wanted = jnp.arange(len(fetches[0].lookup.needed), dtype=jnp.int32) < count
-        wanted = [Fetch(owner, only_where(is_wanted, lookup)) for owner, lookup in fetches]
-        parts, readable, failure = _called_back(wanted, cache, as_fault=True)
-        count, fault = jnp.minimum(count, readable), jnp.where(failure > 0, failure, fault)
-        plans = _with_parts(plans, fetches, parts)
-    return plans, count, fault
-
-
-def _called_back(fetches: Sequence[Fetch], cache: Cache, as_fault: bool) -> Any:
-    """A `Loaded` for each. `as_fault` adds how many elements are good, and a fault."""
-    for fetch in fetches:
-        require_decoded("reading", fetch.owner.meta)
-        fetch.owner.meta.spec.require_representable()
-    # A callback may hold no traced array, and the plans have all that it needs of them.
-    owners = jax.tree.map(lambda _: 0, [fetch.owner for fetch in fetches])
-    # Devices that ask for the same rows must get the same, and a stream steps back.
-    fetcher = Fetcher(as_fault or bool(jax.sharding.get_abstract_mesh().manual_axes))
-
-    def read(lookups: list[Lookup]) -> Any:
-        for owner in owners:
-            prepare_for_callbacks(owner)
-        own = list(map(Fetch, owners, jax.tree.map(np.asarray, lookups)))
-        with Loader(cache) as loader:
-            parts, count, error = _read(own, _ALL, loader, fetcher)
-        if as_fault:
-            fault = Fault.NONE if error is None else cache.fault_for(error)
-            return parts, int32(count), int32(fault)
-        if error is not None:
-            cache.drop_failures()
-            raise error
-        return parts
-
-    shapes, lookups = [Loaded(_shapes(x)) for x in fetches], list(map(_with_device_rows, fetches))
-    if as_fault:
-        return jax.pure_callback(read, (shapes, SCALAR, SCALAR), lookups, vmap_method="sequential")
-    return jax.pure_callback(read, shapes, lookups, vmap_method="broadcast_all")
-
-
-def _with_device_rows(fetch: Fetch) -> Lookup:
-    """A callback must not run JAX itself, so what it needs of the device is computed before."""
-    devices = [each for each in _on_its_way(fetch) if isinstance(each.owner, FromDevice)]
-
-    def computed(owner: Any, lookup: Lookup) -> Lookup:
-        rows = owner.upstream.assemble(lookup.inner, lookup.needed.ndim)
-        return dataclasses.replace(lookup, inner=_Computed(jax.lax.stop_gradient(rows)))
-
-    return _with_parts(fetch.lookup, devices, [computed(*each) for each in devices])

@@ -67,3 +67,8 @@ def step_of(node: Node) -> Step | None:
 def steps_of(node: Node) -> list[Step]:
     """Its own, and then those before it."""
     return [step for step in map(step_of, nodes_of(node)) if step is not None]
+
+
+def repeats_a_step(node: Node) -> bool:
+    steps = steps_of(node)
+    return len(set(steps)) < len(steps)

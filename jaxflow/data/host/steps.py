@@ -235,7 +235,7 @@ def _copies(step: Step, records: Records, values: list[Any]) -> Iterator[Any]:
     """Each view may change its value, or use it up."""
     for place, value in enumerate(values):
         try:
-            copy = value if type(value) is ReadError else copying.expendable_copy(value)
+            copy = copying.expendable_copy(value)
         except Exception:
             copy = step.value_again(records.at([place]))
         yield copy

@@ -19,7 +19,7 @@ from jaxflow.data.core.stream import Pipeline, indexed_only
 from jaxflow.data.handles.rebatching import one_for_one
 from jaxflow.data.handles.recipe import Built, stage
 from jaxflow.data.handles.verbs import Trait, declare
-from jaxflow.data.host.loading import calling_back
+from jaxflow.data.host.callbacks import calling_back
 from jaxflow.data.ops.shared.boundaries import NoSegments, with_segments
 from jaxflow.data.ops.shared.origins import Cached, index_arithmetic
 from jaxflow.data.ops.sources import Arrays, OnDevice, digest_words

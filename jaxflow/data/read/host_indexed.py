@@ -16,7 +16,7 @@ from jaxflow.data.core.placing import placed_for
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.wide import u64
-from jaxflow.data.host import loading
+from jaxflow.data.host import callbacks, loading
 from jaxflow.data.host.feeds import FIXED_RECORDS
 from jaxflow.data.host.loader import Loader, begin_reading
 from jaxflow.data.host.nodes import steps_of
@@ -59,7 +59,7 @@ class IndexedHostReader(HostReader, IndexedReader):
         return placed_for(self.pipeline, State(*fields))
 
     def element(self, block: Block, place: Any) -> Element:
-        return IndexedReader(loading.calling_back(self.pipeline)).element(block, place)
+        return IndexedReader(callbacks.calling_back(self.pipeline)).element(block, place)
 
     def as_elements(self, block: Block) -> Element | None:
         if _operations_after_loading(self.compiled):

@@ -23,7 +23,7 @@ from jaxflow.data.core.stream import (
     furthest,
     int32,
 )
-from jaxflow.data.host import loading
+from jaxflow.data.host import callbacks, loading
 from jaxflow.data.host.boundary import PlacesItself
 from jaxflow.data.host.cache import Cache
 from jaxflow.data.host.drawing import Draw, Drawn, counting_from
@@ -116,7 +116,7 @@ class _CallingBack(InOrder):
 
     def planned(self, state: Any, epoch: Any, requested: Any, capacity: int) -> tuple[Any, ...]:
         plans, count, fault = super().planned(state, epoch, requested, capacity)
-        return loading.load_for_stream(self.upstream, plans, count, fault, self.cache)
+        return callbacks.load_for_stream(self.upstream, plans, count, fault, self.cache)
 
 
 def as_stream(pipeline: Pipeline) -> Stream:

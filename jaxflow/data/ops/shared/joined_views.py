@@ -37,7 +37,7 @@ from jaxflow.data.host.boundary import (
 from jaxflow.data.host.combining import zipped
 from jaxflow.data.host.drawing import Draw, Drawn
 from jaxflow.data.host.loader import Loader
-from jaxflow.data.host.nodes import steps_of
+from jaxflow.data.host.nodes import repeats_a_step, steps_of
 from jaxflow.data.host.ports import HostPart, Ports
 from jaxflow.data.host.stages import RecordStage
 from jaxflow.data.host.steps import Step
@@ -139,8 +139,8 @@ def _are_worth_joining(group: Sequence[_Branch]) -> bool:
 
 def placed_with_views(zipped: Stream, ports: Ports, zip_indexed: ZipIndexed) -> Stream:
     """`placed`, for a zip."""
-    place, steps = functools.partial(placed, ports=ports), steps_of(zipped)
-    if len(set(steps)) == len(steps):
+    place = functools.partial(placed, ports=ports)
+    if not repeats_a_step(zipped):
         return map_inputs(place, zipped)
     branches = Branches(zipped)
     groups = branches.groups()

@@ -25,7 +25,7 @@ from jaxflow.data.core.metadata import N, Node, inputs_of, map_inputs
 from jaxflow.data.core.stream import Stream
 from jaxflow.data.host.iterable import used_as
 from jaxflow.data.host.loading import FromDevice, HostOperator
-from jaxflow.data.host.nodes import step_of, steps_of
+from jaxflow.data.host.nodes import repeats_a_step, step_of
 from jaxflow.data.host.trail import VIEWS_REMEDY, Use
 from jaxflow.data.host.views import outline
 from jaxflow.data.ops.shared.first_values import first_values
@@ -51,7 +51,7 @@ class _Route(NamedTuple):
 
 def checked_on_device(zipped: N) -> N:
     """For a zip whose inputs the device reads."""
-    if not _repeats_a_step(zipped):
+    if not _can_be_checked(zipped):
         return zipped
     branches = Branches(zipped) if isinstance(zipped, Stream) else None
     stages = iter(branches.passes() if branches else ())
@@ -65,7 +65,7 @@ def checked_on_device(zipped: N) -> N:
 
 def checked_on_host(verb: str, records: N) -> N:
     """For the input of a verb that takes objects, which may have zips in it."""
-    if not (records.passes_elements and _repeats_a_step(records)):
+    if not (records.passes_elements and _can_be_checked(records)):
         return records
     records = map_inputs(functools.partial(checked_on_host, verb), records)
     if not records.zips_inputs:
@@ -78,9 +78,8 @@ def checked_on_host(verb: str, records: N) -> N:
     return _checked(verb, records, list(map(reads, inputs_of(records))))
 
 
-def _repeats_a_step(node: Node) -> bool:
-    steps = steps_of(node)
-    return len(set(steps)) < len(steps) and all(map(is_concrete, jax.tree.leaves(node)))
+def _can_be_checked(node: Node) -> bool:
+    return repeats_a_step(node) and all(map(is_concrete, jax.tree.leaves(node)))
 
 
 def _reads(
