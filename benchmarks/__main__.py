@@ -14,6 +14,7 @@ SUITES = {
     "datarax_peer": (".venv-datarax", "datarax"),
     "shards": (".venv-tensorflow", "tensorflow"),
     "driver": (None, "numpy"),
+    "stepping": (None, "optax"),
     "training": (None, "orbax"),
     "scaling": (None, "numpy"),
     "streams": (".venv-tensorflow", "grain"),

@@ -84,3 +84,22 @@ def set_row(block: Any, index: jax.Array, element: Any) -> Any:
         block,
         element,
     )
+
+
+def set_rows(block: Any, start: jax.Array, rows: Any) -> Any:
+    return jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_slice_in_dim(
+            x, y, start, 0, allow_negative_indices=False
+        ),
+        block,
+        rows,
+    )
+
+
+def blank_rows(like: Any, count: int, skip_axes: int = 0) -> jax.Array:
+    """That many rows of zeros, each with the type of `like` after its first `skip_axes`."""
+    zeros, layout = jnp.zeros((count, *like.shape[skip_axes:]), like.dtype), like.sharding
+    if layout is None or not layout.mesh.explicit_axes:
+        return zeros
+    # With no mesh set, JAX 0.11 would ignore an out_sharding given to `zeros`.
+    return jax.reshard(zeros, layout.update(spec=jax.P(None, *layout.spec[skip_axes:])))

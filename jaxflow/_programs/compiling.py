@@ -32,14 +32,23 @@ class BoundedJit:
 
     def jitted(self, owner: Any, variant: Hashable = None) -> Any:
         """`variant` is whatever else in the arguments makes for other code, such as a step."""
+
+        def look_up() -> Any:
+            if getattr(owner, "is_private", False):  # It holds what no cache may keep.
+                return self.fresh()
+            return _jitted(self, jax.tree.structure(owner), variant)
+
+        return self._held_by(owner, variant, look_up)
+
+    def shared(self, owner: Any, variant: Hashable) -> Any:
+        """For a function that does not take the `owner`, so that `variant` alone tells its code."""
+        return self._held_by(owner, variant, lambda: _jitted(self, None, variant))
+
+    def _held_by(self, owner: Any, variant: Hashable, look_up: Callable[[], Any]) -> Any:
         held = vars(owner).get("_compiled") or vars(owner).setdefault("_compiled", _Held())
         last = held.get(self)
         if last is None or last[0] != variant:
-            is_private = getattr(owner, "is_private", False)  # It holds what no cache may keep.
-            jitted = (
-                self.fresh() if is_private else _jitted(self, jax.tree.structure(owner), variant)
-            )
-            last = held[self] = variant, jitted
+            last = held[self] = variant, look_up()
         return last[1]
 
     def fresh(self) -> Any:

@@ -79,7 +79,7 @@ def closure_of(closed: ClosedJaxpr, differentiable: bool) -> Closure:
     key = own, _derivative(closed) if needs_rules else None
     if (program := _programs.get(key)) is None:
         program = _programs[key] = Program(_detached(with_constants_as_arguments(closed)))
-    return Closure(program, list(map(_on_device, closed.consts)))
+    return Closure(program, list(map(on_device, closed.consts)))
 
 
 def unshared_closure_of(closed: ClosedJaxpr) -> Closure:
@@ -117,7 +117,7 @@ def _derivative(closed: ClosedJaxpr) -> Hashable:
     return object()
 
 
-def _on_device(constant: Any) -> Any:
+def on_device(constant: Any) -> Any:
     if not isinstance(constant, np.ndarray):
         return constant
     with keeping_64_bits([constant]), jax.core.eval_context():

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -10,16 +10,20 @@ import jax.numpy as jnp
 
 from jaxflow._carry import promoted, require_unchanged
 from jaxflow._interrupts import interrupts_kept
+from jaxflow._jaxprs import ClosedJaxpr
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._programs.tracing import closure_of, trace
 from jaxflow._tracing import AnyFunction, is_debugging, is_tracing
+from jaxflow.control._stepping import PythonStepper, Stepper, TracedStep
 from jaxflow.control._ties import tie, untie
 from jaxflow.data._dataset import Dataset, reader_of
 from jaxflow.data.core import ends, wide
 from jaxflow.data.core.arguments import MAX_COUNT, function, integer_scalar
-from jaxflow.data.core.placing import placed_for, replicate
+from jaxflow.data.core.placing import copied, home_of, placed_at, placed_for, replicate
 from jaxflow.data.core.spec import Element
+from jaxflow.data.core.stream import is_large
 from jaxflow.data.read.base import AnyState, Reader
+from jaxflow.data.read.cursor import Cursor
 from jaxflow.errors import ReadError, StreamError
 
 Carry = TypeVar("Carry")
@@ -67,65 +71,96 @@ def fold(
     state = ds.init() if state is None else state
     if is_tracing():
         reader.require_state("fold", state)
-        call, count = _Fold(step, carry, reader), wide.words_of(limit)
-        state, count = (
-            placed_for(reader.pipeline, state),
-            replicate(count, reader.pipeline.sharding),
-        )
-        bounds = (limit,) if isinstance(limit, int) else ()
-        call.leaves, state = call.loop(reader, state, count, *bounds)
+        call = _Fold(step, tie(carry), reader)
+        state = call.in_trace(state, limit)
         return call.carry(), state
     end = reader.position("fold", state) + int(limit)
     if meta.endless and end > (reader.length or end):
         raise ends.past_the_end("fold", meta.size, meta.endless)
-    call = _Fold(step, carry, reader)
+    call = _Fold(step, placed_at(tie(carry), home_of((carry, reader, state))), reader)
     with interrupts_kept(), contextlib.closing(reader.cursor("fold", state, end)) as cursor:
         try:
-            while cursor.position < end and cursor.has_more():
-                call.leaves = cursor.fold(call.loop, end - cursor.position)
+            call.step_through(cursor, end, state)
         except (StreamError, ReadError) as error:
-            error.result = call.carry(), cursor.stopped_at or cursor.state
+            error.result = call.carry(), cursor.stopped_at
             raise
-    return call.carry(), cursor.state
+        return call.carry(), cursor.state
 
 
 class _Fold:
     """One call. Compiled code sees only the carry's leaves, so only the step's trace matters."""
 
-    def __init__(self, step: AnyFunction, carry: Any, reader: Reader) -> None:
-        self.leaves, self._structure = jax.tree.flatten(tie(carry))
+    def __init__(self, step: AnyFunction, tied_carry: Any, reader: Reader) -> None:
+        self._leaves, self._structure = jax.tree.flatten(tied_carry)
+        self._step, self._reader = step, reader
 
-        def checked(carry: Any, element: Element) -> list[Any]:
-            result = tie(step(untie(carry), element))
-            require_unchanged("fold", carry, result)
-            return jax.tree.leaves(result)
+    def in_trace(self, state: AnyState, limit: int | jax.Array) -> AnyState:
+        """One pure program, which reads the data too."""
+        pipeline, (step, program) = self._reader.pipeline, self._for_trace()
+        state, count = (
+            placed_for(pipeline, state),
+            replicate(wide.words_of(limit), pipeline.sharding),
+        )
+        bound = (limit,) if isinstance(limit, int) else ()
+        jitted = _fold.jitted(self._reader, program)
+        self._leaves, state = jitted(self._reader, step, self._leaves, state, count, bound)
+        return state
 
+    def _for_trace(self) -> tuple[AnyFunction, Hashable]:
         # Under shard_map and pmap, only the loop can tell which leaves come to vary by device.
         if is_debugging() or jax.sharding.get_abstract_mesh().manual_axes:
-            self._step: Any = jax.tree_util.Partial(lambda x, y: checked(self._tied(x), y))
-            self._program: Any = self._step
-            return
-        element = reader.element_type()
-        while True:
-            closed, after = trace("fold", step, checked, self._tied(self.leaves), element)
-            before, self.leaves = self.leaves, list(map(promoted, self.leaves, after))
-            if all(map(operator.is_, before, self.leaves)):
-                break
-        self._step = closure_of(closed, differentiable=is_tracing())
-        self._program = self._step.program
+            step = jax.tree_util.Partial(self._in_python)
+            return step, step
+        closure = closure_of(self._traced(), differentiable=True)
+        return closure, closure.program
 
-    def loop(self, source: Any, start: Any, steps: Any, *bound: int) -> tuple[list[Any], Any]:
-        jitted = _fold.jitted(source, self._program)
-        return jitted(source, self._step, self.leaves, start, steps, bound)
+    def step_through(self, cursor: Cursor, end: int, state: AnyState) -> None:
+        """From Python, a block at a time."""
+        stepper = self._stepper(cursor, state)
+        while cursor.position < end and cursor.has_more():
+            self._leaves = stepper.advance(self._leaves, end - cursor.position).arrays
+
+    def _stepper(self, cursor: Cursor, state: AnyState) -> Stepper | PythonStepper:
+        if is_debugging():
+            return PythonStepper(self._in_python, (), cursor)
+        closed = self._traced()
+        step = TracedStep(closure_of(closed, differentiable=False), (), self._in_python)
+        home = home_of((self._leaves, self._reader, state, step.closure))
+        leaves = placed_at(list(map(_as_the_step_leaves_it, self._leaves, closed.out_avals)), home)
+        # Otherwise a large carry is copied for every block, and several are alive at once.
+        donates = is_large(leaves)
+        self._leaves = copied(leaves) if donates else leaves
+        return Stepper(step, cursor, home, donates)
 
     def carry(self) -> Any:
-        # With no step taken, these are still what the user gave.
-        return untie(
-            self._tied([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in self.leaves])
-        )
+        return untie(self._tied(self._leaves))
+
+    def _traced(self) -> ClosedJaxpr:
+        """The step, once the carry has the dtypes that it returns."""
+        element = self._reader.element_type()
+        while True:
+            before = self._leaves
+            closed, _ = trace("fold", self._step, self._checked, self._tied(before), element)
+            self._leaves = list(map(promoted, before, closed.out_avals))
+            if all(map(operator.is_, before, self._leaves)):
+                return closed
+
+    def _checked(self, carry: Any, element: Element) -> list[Any]:
+        result = tie(self._step(untie(carry), element))
+        require_unchanged("fold", carry, result)
+        return jax.tree.leaves(result)
+
+    def _in_python(self, leaves: list[Any], element: Element) -> list[Any]:
+        return self._checked(self._tied(leaves), element)
 
     def _tied(self, leaves: list[Any]) -> Any:
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def _as_the_step_leaves_it(leaf: jax.Array, after: Any) -> jax.Array:
+    """What began as a Python number would turn strongly typed, and the next block compile again."""
+    is_strengthened = jax.typeof(leaf).weak_type and not after.weak_type
+    return jnp.asarray(leaf, leaf.dtype) if is_strengthened else leaf
 
 
 @bounded_jit(5)

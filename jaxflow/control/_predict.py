@@ -1,7 +1,6 @@
 """A model's results for every element of a dataset."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,15 @@ import numpy as np
 
 from jaxflow._interrupts import interrupts_kept
 from jaxflow._tracing import AnyFunction, is_tracing
-from jaxflow.control.training.chunk import Chunks, traced_step
+from jaxflow.control._stepping import TracedStep
 from jaxflow.control.training.metrics import MetricsLog
-from jaxflow.control.training.parts import Parts
+from jaxflow.control.training.step import traced_step
 from jaxflow.data._dataset import Dataset, assembled, reader_of
-from jaxflow.data.core.arguments import function, whole_number
+from jaxflow.data.core.arguments import MAX_COUNT, function, whole_number
 from jaxflow.data.core.masked import Masked
 from jaxflow.data.core.metadata import require_decoded
-from jaxflow.data.core.spec import Element
+from jaxflow.data.core.placing import home_of
+from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.read.base import Reader
 
 
@@ -48,22 +48,22 @@ def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> 
     if meta.endless:
         raise ValueError("predict: the dataset is endless. Limit it with take(n) or repeat(n).")
     size = min(whole_number("predict", "batch_size", batch_size, minimum=1), max(meta.size, 1))
-    reader, chunks, parts = _prepared(f, ds, size, ds._sharding)
-    if ds._sharding is None and (sharding := _spare_axes(chunks.step)) is not None:
+    reader, step, results = _prepared(f, ds, size, ds._sharding)
+    if ds._sharding is None and (sharding := _spare_axes(step.closure)) is not None:
         # On Explicit axes, a model that was not written for a split batch does not trace with one.
         with contextlib.suppress(Exception):
-            reader, chunks, parts = _prepared(f, ds, size, sharding)
-    log, done = MetricsLog("predict", chunks.metrics, reader.length or 0), 0
-    loop = functools.partial(chunks.run, parts, False)
-    with (
-        interrupts_kept(),
-        contextlib.closing(reader.cursor("predict", reader.start(), None)) as cursor,
-    ):
+            reader, step, results = _prepared(f, ds, size, sharding)
+    log, cursor = (
+        MetricsLog("predict", results, reader.length or 0),
+        reader.cursor("predict", reader.start(), None),
+    )
+    stepper = step.over(cursor, home_of((reader, step.closure)), donates=False)
+    with interrupts_kept(), contextlib.closing(cursor):
         while cursor.has_more():
-            _, rows = cursor.fold(loop, chunks.capacity)
-            log.write(done, cursor.position - done, rows)
-            done = cursor.position
-    results, counts = log.first(done, writeable=True)
+            row, stepped = cursor.position, stepper.advance([], MAX_COUNT)
+            log.write(row, stepped.count, stepped.metrics)
+        log.collect()
+    results, counts = log.first(cursor.position, writeable=True)
     return jax.tree.map(
         lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])[: counts.sum()], results
     )
@@ -71,7 +71,7 @@ def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> 
 
 def _prepared(
     f: AnyFunction, ds: Dataset, size: int, sharding: Any
-) -> tuple[Reader, Chunks, Parts]:
+) -> tuple[Reader, TracedStep, Spec]:
     structure = ds._pipeline.meta.spec.structure
     if sharding is not None:
         size += -size % sharding.mesh.size
@@ -90,7 +90,8 @@ def _prepared(
                 )
         return carry, (results, batch.mask.sum())
 
-    return reader, *traced_step("predict", f, step, (), reader)
+    traced, results, _ = traced_step("predict", f, step, (), reader)
+    return reader, traced, results
 
 
 def _spare_axes(arrays: Any) -> jax.NamedSharding | None:

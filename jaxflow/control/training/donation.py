@@ -13,23 +13,27 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxflow._elementwise import without_key_type
 from jaxflow._tracing import is_debugging
-from jaxflow.control.training.chunk import Chunks
+from jaxflow.control._stepping import TracedStep
 from jaxflow.control.training.parts import Parts
+from jaxflow.data.core.placing import copied
 from jaxflow.data.core.spec import Spec
+from jaxflow.data.core.stream import is_large
 
 _SMALL_BYTES = 2**24  # Copying this for each chunk costs little, and outlives a chunk that fails.
 _CALLBACKS = {"debug_callback", "io_callback", "pure_callback"}
 
-_copied = jax.jit(lambda arrays: arrays)
-
 
 class Donation:
-    def __init__(self, chunks: Chunks, parts: Parts, is_given: bool) -> None:
+    def __init__(self, step: TracedStep, parts: Parts, is_given: bool) -> None:
         """The carry `is_given` if its caller has said `donate`."""
-        is_large = Spec.of(parts.arrays).nbytes > _SMALL_BYTES
         # A callback in the step may raise, and the work before that chunk must then survive.
-        is_worthwhile = is_large and not _calls_back(chunks.program.jaxpr)
+        is_worthwhile = Spec.of(parts.arrays).nbytes > _SMALL_BYTES and not _calls_back(
+            step.closure.program.jaxpr
+        )
         self.is_on = (is_given or is_worthwhile) and not is_debugging()
+        """Whether a chunk overwrites the carry that the last one left."""
+        self.between_blocks = self.is_on or (is_large(parts.arrays) and not is_debugging())
+        """Whether each block overwrites its carry, which otherwise begins a chunk as a copy."""
         self.is_given, self._held = is_given, set[int]()
 
     def keep(self, parts: Parts) -> None:
@@ -72,12 +76,16 @@ class Donation:
         kept = {_kind(now[key]) for key, n in _references(now).items() if n > before.get(key, 0)}
         self._held |= {n for n, array in enumerate(parts.arrays) if _kind(array) in kept}
 
+    def for_chunk(self, parts: Parts) -> list[jax.Array]:
+        """The arrays that a chunk starts from. Call `owned` first."""
+        return copied(parts.arrays) if self.between_blocks and not self.is_on else parts.arrays
+
     def owned(self, parts: Parts) -> Parts:
         """The carry in arrays that may be overwritten."""
         held, self._held = sorted(self._held), set()
         if not (self.is_on and held):
             return parts
-        copies = dict(zip(held, _copied([parts.arrays[n] for n in held]), strict=True))
+        copies = dict(zip(held, copied([parts.arrays[n] for n in held]), strict=True))
         arrays = [copies.get(n, array) for n, array in enumerate(parts.arrays)]
         return dataclasses.replace(parts, arrays=arrays)
 

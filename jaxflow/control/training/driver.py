@@ -75,14 +75,10 @@ class Driver:
 
     def _advance(self) -> bool:
         """Runs a chunk. False means that a stream has ended."""
-        job, termination, taken, started = self._job, self._termination, 0, time.perf_counter()
-        steps = self._schedule.steps_ahead(job.done.step, min(self._pace, job.longest_chunk))
+        job, termination, started = self._job, self._termination, time.perf_counter()
         with interrupts_deferred() as was_pressed:
-            while not taken:
-                with termination.breaking_off():
-                    if not job.has_more():
-                        return False
-                taken = job.advance(steps)
+            if not (taken := self._chunk(was_pressed)):
+                return False
             self._bar.advance(taken, job.metrics())
             rate = taken / (time.perf_counter() - started)
             pace = max(min(int(rate * _CHUNK_SECONDS), self._pace * _MAX_GROWTH), 1)
@@ -99,6 +95,23 @@ class Driver:
             termination.deliver()
         self._pace, self._is_overdue = min(paces), any(overdue)
         return True
+
+    def _chunk(self, was_pressed: Callable[[], bool]) -> int:
+        """Takes steps from any number of blocks, with one wait at the end, and says how many."""
+        job, termination, taken = self._job, self._termination, 0
+        steps = self._schedule.steps_ahead(job.done.step, self._pace)
+        deadline = time.monotonic() + 2 * _CHUNK_SECONDS  # The data may have turned slow.
+        while taken < steps:
+            with termination.breaking_off():
+                if not job.has_more():
+                    break
+            taken += job.advance(steps - taken)
+            is_cut_short = was_pressed() or termination.is_requested or time.monotonic() > deadline
+            # Processes must all stop at one step, and can agree only between chunks.
+            if taken and is_cut_short and not self._processes.is_shared:
+                break
+        job.settle()
+        return taken
 
     def _look_in(self, is_end: bool) -> bool:
         """Validates, saves and calls back, if each is due and not yet done. True stops the job."""

@@ -15,13 +15,13 @@ from jaxflow.control.training import metrics
 from jaxflow.control.training.checkpoints import reading
 from jaxflow.control.training.checkpoints.folder import Folder
 from jaxflow.control.training.checkpoints.saving import Saver, wait_for_saves
-from jaxflow.control.training.chunk import traced_step
 from jaxflow.control.training.donation import Donation
-from jaxflow.control.training.parts import Parts, placed_with
+from jaxflow.control.training.parts import Parts
 from jaxflow.control.training.processes import ProcessGroup
 from jaxflow.control.training.results import Best, Result, Validation
+from jaxflow.control.training.step import traced_step
 from jaxflow.data._dataset import Dataset, reader_of
-from jaxflow.data.core.placing import replicate
+from jaxflow.data.core.placing import home_of, placed_at
 from jaxflow.data.read.base import AnyState
 from jaxflow.errors import CheckpointError, HandleError
 
@@ -48,13 +48,14 @@ class Job:
         self, step: AnyFunction, carry: Any, ds: Dataset, state: AnyState, donate: bool
     ) -> None:
         self._ds, self._reader = ds, reader_of("run", ds)
-        self._chunks, parts = traced_step("run", step, step, carry, self._reader)
-        self.longest_chunk = self._chunks.capacity
-        self._log = metrics.MetricsLog("run", self._chunks.metrics)
-        self._donation = Donation(self._chunks, parts, donate)
-        self._donation.take(parts, (self._chunks.step, self._reader, state))
+        self._step, self._metrics, parts = traced_step("run", step, step, carry, self._reader)
+        self._log = metrics.MetricsLog("run", self._metrics)
+        self._donation = Donation(self._step, parts, donate)
+        self._donation.take(parts, (self._step.closure, self._reader, state))
         self._like = dataclasses.replace(parts, arrays=list(map(reading.target, parts.arrays)))
         self.done = _Done(self._reader.position("run", state), parts, state)
+        self._unsettled: list[jax.Array] | None = None
+        """The carry at the cursor, while a chunk is under way."""
         self.resumed: reading.Stored | None = None
         self.saver: Saver | None = None
 
@@ -114,12 +115,12 @@ class Job:
             _log.warning("Resuming from step %s%s, in %s.", f"{done.step:,}", before, stored.folder)
 
     def start(self, last_step: int | None) -> None:
-        parts, reader = self.done.parts, self._reader
-        state = replicate(self.done.state, reader.pipeline.sharding)
-        state = placed_with((parts.arrays, reader), state)
-        self._cursor = reader.cursor("run", state, last_step)
-        self.done, self.first_step = self.done._replace(state=state), self.done.step
-        self._saved = self._version()
+        parts, state = self.done.parts, self.done.state
+        home = home_of((parts, self._reader, state, self._step.closure))
+        self._cursor = self._reader.cursor("run", state, last_step)
+        self._stepper = self._step.over(self._cursor, home, self._donation.between_blocks)
+        self.done = self.done._replace(parts=placed_at(parts, home), state=self._cursor.state)
+        self.first_step, self._saved = self.done.step, self._version()
 
     def close(self) -> None:
         """Stops reading ahead."""
@@ -129,18 +130,35 @@ class Job:
         return self._cursor.has_more()
 
     def advance(self, steps: int) -> int:
-        """Takes up to that many steps, and says how many. Call `has_more` first."""
-        donation, cursor = self._donation, self._cursor
-        # A donated carry is gone as soon as the chunk starts, so the chunk must be finished.
-        with signals_held() if donation.is_on else contextlib.nullcontext():
-            self.done = done = self.done._replace(parts=donation.owned(self.done.parts))
-            loop = functools.partial(self._chunks.run, done.parts, donation.is_on)
-            parts, rows = cursor.fold(loop, steps)
-            if taken := cursor.position - done.step:
-                self._log.write(done.step - self.first_step, taken, rows)
-                done = _Done(cursor.position, parts, cursor.state, done.validation, done.best)
-            self.done = done._replace(parts=jax.block_until_ready(parts))
-        return taken
+        """Begins up to that many steps of a chunk, and says how many. Call `has_more` first."""
+        with self._unbroken():
+            # If this call fails, the whole chunk is abandoned.
+            arrays, self._unsettled = self._unsettled, None
+            if arrays is None:
+                self.done = self.done._replace(parts=self._donation.owned(self.done.parts))
+                arrays = self._donation.for_chunk(self.done.parts)
+            row = self._cursor.position - self.first_step
+            stepped = self._stepper.advance(arrays, steps)
+            self._log.write(row, stepped.count, stepped.metrics)
+            self._unsettled = stepped.arrays
+        return stepped.count
+
+    def settle(self) -> None:
+        """Waits for the steps that have been begun, which then count as done."""
+        with self._unbroken():
+            arrays, self._unsettled = self._unsettled, None
+            if arrays is None:
+                return
+            done, cursor = self.done, self._cursor
+            if cursor.position > done.step:
+                done = _Done(cursor.position, done.parts, cursor.state, done.validation, done.best)
+            parts = dataclasses.replace(done.parts, arrays=jax.block_until_ready(arrays))
+            self._log.collect()
+            self.done = done._replace(parts=parts)
+
+    def _unbroken(self) -> contextlib.AbstractContextManager[None]:
+        """A donated carry is gone as soon as a chunk starts, so no signal may abandon that."""
+        return signals_held() if self._donation.is_on else contextlib.nullcontext()
 
     @property
     def is_lost(self) -> bool:
@@ -189,7 +207,7 @@ class Job:
             "scores": list(map(repr, done.validation.scores.tolist())),  # JSON has no NaN.
             "scored": done.is_scored,
             "callback": done.calls_back,
-            "metrics": metrics.encode_latest(self._latest_metrics()[0], self._chunks.metrics),
+            "metrics": metrics.encode_latest(self._latest_metrics()[0], self._metrics),
         }
         with interrupts_deferred():
             handle = self._ds.to_string_handle(done.state)
@@ -214,7 +232,7 @@ class Job:
         if self.resumed is None or self.done.step > self.first_step:
             return self.metrics(), self.done.step - self.first_step
         stored = self.resumed.manifest.progress.get("metrics")
-        return metrics.decode_latest(stored, self._chunks.metrics, self.done.step)
+        return metrics.decode_latest(stored, self._metrics, self.done.step)
 
     def result(self, for_callback: bool = False) -> Result[Any]:
         step, parts, state, validation, best, *_ = self.done

@@ -1,5 +1,6 @@
 """Per-step metrics, gathered on the host."""
 
+import collections
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jaxflow.data.core.placing import to_host
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.handles import stream_state
+from jaxflow.data.read.cursor import MAX_IN_FLIGHT
 
 _STORED_BYTES = 2**20
 
@@ -20,10 +22,26 @@ class MetricsLog:
             raise TypeError(f"{verb}: NumPy cannot hold the key in {spec}. Return its key_data.")
         self._structure = spec.structure
         self._columns = [np.empty((expected, *shape), dtype) for shape, dtype in spec.leaves]
+        self._coming = collections.deque[tuple[int, int, list[jax.Array]]]()
 
-    def write(self, start: int, count: int, rows: Any) -> None:
-        """Stores the first `count` of the given rows from row `start` on."""
-        for number, new in enumerate(jax.tree.leaves(rows)):
+    def write(self, start: int, count: int, rows: list[jax.Array]) -> None:
+        """Begins to fetch the first `count` of the given rows, to stand from row `start` on."""
+        self._coming.append((start, count, rows))
+        if not all(each.is_fully_addressable or each.is_fully_replicated for each in rows):
+            self.collect()  # That takes all processes, and one may fail before its next block.
+            return
+        for each in rows:
+            each.copy_to_host_async()
+        if len(self._coming) > MAX_IN_FLIGHT:
+            self._store(*self._coming.popleft())
+
+    def collect(self) -> None:
+        """Waits for all that has been written."""
+        while self._coming:
+            self._store(*self._coming.popleft())
+
+    def _store(self, start: int, count: int, rows: list[jax.Array]) -> None:
+        for number, new in enumerate(rows):
             column = self._columns[number]
             if len(column) < start + count:
                 column = np.empty((2 * start + count, *column.shape[1:]), column.dtype)

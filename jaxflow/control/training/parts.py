@@ -13,7 +13,7 @@ from jax.tree_util import GetAttrKey, keystr
 
 from jaxflow.control._ties import untie
 from jaxflow.data.core.arrays import narrowed
-from jaxflow.data.core.placing import replicate
+from jaxflow.data.core.placing import home_of, placed_at
 from jaxflow.data.core.pytree import pytree, static
 
 NUMBER = bool | int | float | complex
@@ -99,7 +99,7 @@ def stable_carry(carry: Any, step: Callable[[Parts], Parts], data: Any) -> Parts
     moving = [not any(isinstance(key, GetAttrKey) for key in path) for path in paths]
     parts = separate(carry, moving)
     while True:
-        parts = dataclasses.replace(parts, arrays=placed_with(data, parts.arrays))
+        parts = placed_at(parts, home_of((parts, data)))
         after = step(parts)
         if after.fixed != parts.fixed:
             for path, old, new in zip(paths, parts.fixed, after.fixed, strict=True):
@@ -116,16 +116,6 @@ def stable_carry(carry: Any, step: Callable[[Parts], Parts], data: Any) -> Parts
         if all(map(operator.is_, arrays, parts.arrays)):
             return parts
         parts = dataclasses.replace(parts, arrays=arrays)
-
-
-def placed_with(others: Any, tree: Any) -> Any:
-    """If any input is committed to devices, results will be; so what is fed back starts there."""
-    for leaf in jax.tree.leaves((tree, others)):
-        if isinstance(leaf, jax.Array) and leaf.committed:
-            place = leaf.sharding
-            put: Any = replicate if isinstance(place, jax.NamedSharding) else jax.device_put
-            return jax.tree.map(lambda x: x if x.committed else put(x, place), tree)  # noqa: B023
-    return tree
 
 
 def _promoted(array: jax.Array, after: Any) -> jax.Array:

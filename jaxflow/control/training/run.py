@@ -191,6 +191,9 @@ def _rescue(job: Job, error: Any, can_save: bool) -> None:
 
     A process that stops on its own cannot save it, because saving waits for the others.
     """
+    # Reading may have stopped in the middle of a chunk, whose steps so far are sound.
+    with contextlib.suppress(Exception, KeyboardInterrupt):
+        job.settle()
     if job.is_lost:
         error.add_note("The step was overwriting the carry, so only checkpoints hold the work.")
         return

@@ -14,3 +14,7 @@ MAX_BLOCK = 32
 
 def block_length(budget: int, each: int, at_most: int) -> int:
     return max(min(budget // max(each, 1), at_most), 1)
+
+
+def power_of_two_within(count: int) -> int:
+    return 1 << (count.bit_length() - 1)

@@ -111,6 +111,46 @@ def placed_for(pipeline: Any, state: Any) -> Any:
     return state if pipeline.devices is None else replicate(state, pipeline.devices)
 
 
+Home = Any
+"""A device or a `NamedSharding` over a mesh. None stands for JAX's default device."""
+
+
+def home_of(tree: Any) -> Home:
+    """Where a program over these arrays runs: with any that is committed, or on a mesh that is set.
+
+    Its results are committed there. Were they fed back in place of arrays that were not, the
+    program would compile again.
+    """
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and leaf.committed:
+            if isinstance(leaf.sharding, NamedSharding):
+                return NamedSharding(leaf.sharding.mesh, jax.P())
+            return next(iter(leaf.devices())) if len(leaf.devices()) == 1 else None
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else NamedSharding(mesh, jax.P())
+
+
+def placed_at(tree: Any, home: Home) -> Any:
+    """With each array moved there, unless it is committed to a place already."""
+
+    def is_loose(leaf: Any) -> bool:
+        if isinstance(leaf, jax.Array):
+            return home is not None and not leaf.committed
+        return isinstance(leaf, np.ndarray | np.generic | bool | int | float | complex)
+
+    leaves, structure = jax.tree.flatten(tree)
+    if not (loose := list(filter(is_loose, leaves))):
+        return tree
+    put: Any = replicate if isinstance(home, NamedSharding) else jax.device_put
+    moved = iter(put(loose, home))
+    return jax.tree.unflatten(structure, [next(moved) if is_loose(x) else x for x in leaves])
+
+
+def copied(tree: Any) -> Any:
+    """In buffers of their own, which may be donated."""
+    return jax.device_put(tree, may_alias=False)
+
+
 def part_on(device: Any, array: jax.Array) -> jax.Array:
     return next(shard.data for shard in array.addressable_shards if shard.device == device)
 

@@ -1,5 +1,6 @@
 """Plans reads of indexed data in NumPy, and reads the rows of lookups."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from jaxflow.data.core.arrays import is_concrete
 from jaxflow.data.core.budget import block_length
 from jaxflow.data.core.hashing import GOLDEN
 from jaxflow.data.core.indexed import Lookup, Operator, Plan, rows_at
-from jaxflow.data.core.spec import Array, Element
+from jaxflow.data.core.spec import Array, Element, Spec
 from jaxflow.data.core.wide import u64
 from jaxflow.data.host import elements
 from jaxflow.data.host.collating import Collator, Job
@@ -34,6 +35,10 @@ class Planner:
     def __init__(self, operator: Operator, epoch: int = 0) -> None:
         self._operator, self._epoch = operator, epoch
         self._latest: tuple[range, Plan] = range(0), None
+
+    @functools.cached_property
+    def plan_bytes(self) -> int:
+        return Spec.of(planned(self._operator, 0, 1)).nbytes
 
     def plans(self, start: int, count: int) -> Plan:
         positions, plans = self._latest

@@ -109,6 +109,10 @@ class Reader(abc.ABC):
         """The state `count` elements after one at `position`."""
 
     @abc.abstractmethod
+    def cursor(self, verb: str, state: AnyState, end: int | None) -> Cursor:
+        """Reads for `fold`, `run` or `predict`, up to the position `end` at most."""
+
+    @abc.abstractmethod
     def restore(self, contents: encoding.Contents) -> AnyState: ...
 
     def save(self, held: Any) -> dict[str, Any]:
@@ -147,10 +151,6 @@ class Reader(abc.ABC):
         `next` that follows must see one element.
         """
         return None
-
-    def cursor(self, verb: str, state: AnyState, end: int | None) -> Cursor:
-        """Reads for `fold` or `run`, up to the position `end` at most."""
-        return Cursor(verb, self, state)
 
     def load_shards(self, held: Any, indices: Sequence[int], shards: int, shared: bool) -> Any:
         """Each shard's `locate_shard`, stacked, if compiled code cannot do that by itself."""

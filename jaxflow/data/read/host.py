@@ -14,16 +14,16 @@ from jaxflow._tracing import AnyFunction, is_tracing
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.metadata import require_decoded
-from jaxflow.data.core.pytree import pytree
+from jaxflow.data.core.placing import placed_for
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.core.stream import int32, step_through
+from jaxflow.data.core.stream import int32
 from jaxflow.data.host.cache import Cache
 from jaxflow.data.host.loader import Loader, Pace, begin_reading, cache_of
 from jaxflow.data.host.nodes import steps_of
 from jaxflow.data.host.staged import Usage
 from jaxflow.data.read.agreement import require_agreement
 from jaxflow.data.read.base import AnyState, Block, Reader, Ready, element_of, elements_of
-from jaxflow.data.read.cursor import Cursor, Loop
+from jaxflow.data.read.cursor import Cursor, Span
 from jaxflow.errors import StreamError
 
 _WORTH_UNROLLING = 128  # A short loop is done before that would have compiled.
@@ -223,23 +223,16 @@ def _unrolled_capacity(reader: Reader) -> int:
     return reader.unrolled_capacity()
 
 
-@pytree
-class _LoadedBlock:
-    reader: Reader
-    rows: Block
-
-    def fold(self, step: AnyFunction, carry: Any, start: jax.Array, stop: jax.Array) -> Any:
-        def body(place: jax.Array, carry: Any) -> Any:
-            return step(carry, self.reader.element(self.rows, place))
-
-        return step_through(body, carry, start, stop, len(jax.tree.leaves(self.rows)[0]))[::-1]
-
-
 class _HostCursor(Cursor):
     def __init__(self, verb: str, reader: HostReader, state: AnyState, end: int | None) -> None:
         super().__init__(verb, reader, state)
+        self._state = placed_for(reader.pipeline, state)
         self._blocks = reader.blocks(verb, state, end)
         self._block: HostBlock | None = None
+
+    @property
+    def state(self) -> AnyState:
+        return self._state
 
     def has_more(self) -> bool:
         while self._block is None or self.position == self._block.start + self._block.count:
@@ -248,15 +241,14 @@ class _HostCursor(Cursor):
             self._block = block
         return True
 
-    def fold(self, loop: Loop[Any], steps: int) -> Any:
+    def take(self, steps: int) -> Span:
         block = self._block
         assert block is not None
         start = self.position - block.start
         stop = min(start + steps, block.count)
-        state = block.state_after(stop)  # First, since it may fail and the loop may donate.
-        result, _ = loop(_LoadedBlock(self.reader.compiled, block.rows), int32(start), int32(stop))
-        self.state, self.position = state, block.start + stop
-        return jax.block_until_ready(result)  # Or blocks would pile up behind a slow step.
+        # Not left until it is wanted, since finding it may fail, and by then the carry has moved.
+        self._state, self.position = block.state_after(stop), block.start + stop
+        return Span(block.rows, start, stop)
 
     def close(self) -> None:
         self._blocks.close()

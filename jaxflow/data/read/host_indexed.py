@@ -39,14 +39,13 @@ class IndexedHostReader(HostReader, IndexedReader):
 
     @functools.cached_property
     def block_capacity(self) -> int:
-        size = self.length
         nbytes = max(_element_bytes(self.compiled), loading.passing_bytes(self.pipeline))
-        capacity = block_length(BLOCK_BYTES, nbytes, min(size, MAX_BLOCK))
+        capacity = block_length(BLOCK_BYTES, nbytes, MAX_BLOCK)
         parts = [step.mapped_parts for step in steps_of(self.pipeline)]
         if not all(parts):
             return capacity
         budget = min(max(_SMALL_BYTES, sum(parts) * _BYTES_FOR_A_FILE), BLOCK_BYTES)
-        return max(capacity, block_length(budget, nbytes, min(size, _MAX_SMALL_BLOCK)))
+        return max(capacity, block_length(budget, nbytes, _MAX_SMALL_BLOCK))
 
     def fixed_length(self) -> int | None:
         if any(step.sees_batches for step in steps_of(self.pipeline)):

@@ -11,7 +11,7 @@ import numpy as np
 from jaxflow._elementwise import is_key, without_key_type
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import wide
-from jaxflow.data.core.budget import MAX_BLOCK
+from jaxflow.data.core.budget import MAX_BLOCK, block_length
 from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.placing import dealt_out, placed_for
 from jaxflow.data.core.pytree import pytree
@@ -28,6 +28,7 @@ from jaxflow.data.read.host import HostBlock, HostReader
 from jaxflow.data.read.streams import StreamReader, StreamState, stacked
 
 _BLOCK_BYTES = 2**22  # A pull costs as much as its capacity, however little it is asked for.
+_SMALL_BYTES, _MAX_SMALL_BLOCK = 2**20, 1024
 
 
 @pytree
@@ -52,7 +53,9 @@ class StreamHostReader(HostReader, StreamReader):
 
     @functools.cached_property
     def block_capacity(self) -> int:
-        capacity = max(self.capacity(_BLOCK_BYTES, MAX_BLOCK), self.loop_capacity())
+        each = self.compiled.pipeline.element_bytes()
+        few_large = block_length(_BLOCK_BYTES, each, MAX_BLOCK)
+        capacity = max(few_large, block_length(_SMALL_BYTES, each, _MAX_SMALL_BLOCK))
         self._staged.prepare(capacity := min(capacity, self.fixed_length() or capacity))
         return capacity
 

@@ -21,7 +21,9 @@ from jaxflow.data.core.stream import int32, iota, zeros
 from jaxflow.data.handles import encoding
 from jaxflow.data.host.fetching import Planner
 from jaxflow.data.read.base import Block, Reader, Ready, element_of, fetch, fetch_block, shown
+from jaxflow.data.read.cursor import Cursor
 from jaxflow.data.read.look_ahead import Ahead, LookAhead, Steps
+from jaxflow.data.read.plan_cursor import PlanCursor
 from jaxflow.errors import OutOfRangeError
 
 # Enough steps to make planning vectorise, and few enough that their plans stay in cache.
@@ -66,6 +68,10 @@ class IndexedReader(Reader):
 
     def state_at(self, position: int) -> State:
         return State(*replicate((wide.words_of(position), np.False_), self.pipeline.devices))
+
+    def state_of(self, position: jax.Array) -> State:
+        """From words, inside a trace."""
+        return State(position, jnp.zeros((), bool))
 
     def require_state(self, verb: str, state: Any) -> None:
         if not isinstance(state, State):
@@ -113,7 +119,7 @@ class IndexedReader(Reader):
         return block_length(BLOCK_BYTES, cost.nbytes, count)
 
     def locate_shard(self, held: None, index: jax.Array, shards: int) -> tuple[Block, Any, None]:
-        block = self.advance(State(index, jnp.zeros((), bool)), int32(1), 1)[0]
+        block = self.advance(self.state_of(index), int32(1), 1)[0]
         return block, wide.words_of(self.pipeline.size), None
 
     @property
@@ -192,6 +198,9 @@ class IndexedReader(Reader):
 
     def moved(self, state: State, position: int, count: int) -> State:
         return self.state_at(position + count)
+
+    def cursor(self, verb: str, state: State, end: int | None) -> Cursor:
+        return PlanCursor(verb, self, state, end, self._eager.planner)
 
     def restore(self, contents: encoding.Contents) -> State:
         return self.state_at(contents.position)

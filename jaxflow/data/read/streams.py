@@ -25,7 +25,9 @@ from jaxflow.data.handles import encoding, stream_state
 from jaxflow.data.handles.stream_state import Codec, HasCodec
 from jaxflow.data.read.agreement import require_agreement, spans_all_processes
 from jaxflow.data.read.base import Block, Reader, Ready, elements_of, fetch, shown
+from jaxflow.data.read.cursor import Cursor
 from jaxflow.data.read.look_ahead import Ahead, LookAhead
+from jaxflow.data.read.stream_cursor import StreamCursor
 
 _FOLD_BYTES, _MAX_FOLD_BLOCK = 2**20, 1024
 
@@ -185,6 +187,9 @@ class StreamReader(Reader):
             counters = [x for x in jax.tree.leaves(after) if x.size <= 2 and x.dtype.kind in "iu"]
             require_agreement(verb, position, counters)
         return wide.int_of(after.position) - position
+
+    def cursor(self, verb: str, state: StreamState, end: int | None) -> Cursor:
+        return StreamCursor(verb, self, state)
 
     def pull(self, state: StreamState, requested: int, capacity: int) -> tuple[Block, int, Any]:
         """`advance`, from Python."""
