@@ -174,8 +174,10 @@ def main() -> None:
     timing.heading("optax")
     for job in JOBS:
         first_and_later_folds(job)
-    for rows, width, hidden in (1000, 16, 32), (5000, 16, 32), (5000, 256, 256), (10**6, 16, 32):
-        predictions(rows, width, hidden)
+    predictions(5000, 16, 32)
+    predictions(5000, 64, 128)
+    predictions(5000, 256, 256)
+    predictions(10**6, 64, 128)
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

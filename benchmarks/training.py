@@ -1,4 +1,4 @@
-"""`run` with a large carry, its saves and `predict`, each beside what one would write by hand."""
+"""`run` with a large carry, and its saves, each beside what one would write by hand."""
 
 import resource
 import statistics
@@ -146,33 +146,12 @@ def saves(period: int = 30) -> None:
         print(f"| {leaves} | {pauses[0]:.0f} | {pauses[1]:.0f} | {pauses[1] / pauses[0]:.2f} |")
 
 
-def predictions() -> None:
-    weights = [jax.random.normal(jax.random.key(0), shape) for shape in [(64, 128), (128, 4)]]
-
-    def model(batch: jax.Array) -> jax.Array:
-        return jnp.tanh(batch @ weights[0]) @ weights[1]
-
-    def by_hand(rows: Any, jitted: Any = jax.jit(model)) -> Any:  # noqa: B008
-        return np.concatenate([jitted(rows[n : n + 256]) for n in range(0, len(rows), 256)])
-
-    print("\n| rows | source | loop / `predict` | in the first call |\n|--:|---|--:|--:|")
-    for count in (1000, 10**6):
-        rows = np.random.default_rng(0).normal(size=(count, 64)).astype(np.float32)
-        for source in (jf.data.from_arrays, jf.data.from_npy):
-            jax.clear_caches()
-            ds = source(rows)
-            ratios = [timed(by_hand, rows) / timed(jf.control.predict, model, ds) for _ in range(8)]
-            figures = f"{statistics.median(ratios[1:]):.2f} | {ratios[0]:.2f}"
-            print(f"| {count:,} | `{source.__name__}` | {figures} |")
-
-
 def main() -> None:
     # First, since a new process starts with its parent's peak.
     peaks = {(name, leaves): peak_in_carries(name, leaves) for name in WAYS for leaves in (1, 100)}
     print(f"jax {jax.__version__}; {jax.devices()[0].device_kind}\n")
     large_carry(peaks)
     saves()
-    predictions()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ primitive (`operation.py`) that replays the body (`repeat.py`) forwards for a ta
 backwards from a fixed stack of checkpoints (`schedule.py`) for a cotangent.
 """
 
-from jaxflow._loop.front import Steps, loop, users_loop
+from jaxflow._loop.front import loop, users_loop
 from jaxflow._loop.schedule import MAX_STEPS
 
-__all__ = ["MAX_STEPS", "Steps", "loop", "users_loop"]
+__all__ = ["MAX_STEPS", "loop", "users_loop"]

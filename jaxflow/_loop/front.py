@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxflow._carry import promoted, require_structure, require_types
 from jaxflow._jaxprs import ClosedJaxpr
 from jaxflow._loop.body import Arguments, Body, LeavesByIndex, pick, put
 from jaxflow._loop.convolutions import for_loops
+from jaxflow._loop.groups import while_in_groups
 from jaxflow._loop.result import with_derivative
 from jaxflow._loop.schedule import MAX_STEPS, depth_for
 from jaxflow._programs.compiling import bounded_jit
@@ -23,26 +24,19 @@ Carry = TypeVar("Carry")
 Condition = Callable[[Arguments], jax.Array]
 
 
-class Steps(NamedTuple):
-    """How many steps a loop will take, where that is known when it starts.
-
-    On a GPU the host waits for the device at every step of a loop whose length XLA does not know.
-    So there these steps are taken `at_once` at a time, by a loop of that constant length.
-    """
-
-    count: jax.Array  # type: ignore[assignment]
-    at_once: int
-
-
 def loop(
     cond: Callable[[Carry], Any],
     body: Callable[[Carry], Carry],
     init: Carry,
     bound: int | None = None,
-    steps: Steps | None = None,
+    short_turns: bool = False,
 ) -> Carry:
-    """`lax.while_loop`, differentiable. `bound` promises a number of steps, to save memory."""
-    return _call(cond, body, init, bound, None, is_users=False, steps=steps)[0]
+    """`lax.while_loop`, differentiable. `bound` promises a number of steps, to save memory.
+
+    With `short_turns`, such as one for each row, a GPU takes many between waits for the host.
+    """
+    most = bound if short_turns else None
+    return _call(cond, body, init, bound, None, is_users=False, grouped_up_to=most)[0]
 
 
 def users_loop(
@@ -59,7 +53,7 @@ def _call(
     bound: int | None,
     limit: int | None,
     is_users: bool,
-    steps: Steps | None = None,
+    grouped_up_to: int | None = None,
 ) -> tuple[Any, Any]:
     if is_debugging():
         with contextlib.suppress(jax.errors.TracerBoolConversionError):
@@ -91,7 +85,7 @@ def _call(
         run = _run.jitted(step, test.program)
     else:
         test, step = map(unshared_closure_of, (tested, stepped))
-        run = functools.partial(_run.function, steps=steps)
+        run = functools.partial(_run.function, grouped_up_to=grouped_up_to)
     leaves, finished = run(step, test, depth_for(bound), limit, leaves)
     return jax.tree.unflatten(structure, leaves), finished
 
@@ -134,7 +128,7 @@ def _run(
     depth: int,
     limit: int | None,
     leaves: list[Any],
-    steps: Steps | None = None,
+    grouped_up_to: int | None = None,
 ) -> tuple[list[Any], jax.Array | None]:
     test, plain = tested.program.jaxpr, stepped.program.jaxpr
     size, split = len(leaves), len(leaves) + len(tested.constants)
@@ -158,7 +152,7 @@ def _run(
     )
     inputs = [jax.lax.stop_gradient(x) if replayable else x for x in arguments]
     counting, inputs = _counting(forward, cond, inputs)
-    carry = _looped(goes_on, counting, inputs, steps)
+    carry = _looped(goes_on, counting, inputs, grouped_up_to)
     count = carry.pop(end)
     finished = None if limit is None else ~cond(put(inputs, carry))
     if replayable:
@@ -167,31 +161,20 @@ def _run(
     return put(arguments, carry)[:size], finished
 
 
-def _looped(goes_on: Condition, body: Body, inputs: Arguments, steps: Steps | None) -> Any:
-    """The last of the inputs counts the steps."""
+def _looped(goes_on: Condition, body: Body, inputs: Arguments, grouped_up_to: int | None) -> Any:
     first = pick(inputs, body.carried)
+
+    def test(carry: LeavesByIndex) -> jax.Array:
+        return goes_on(put(inputs, carry))
 
     def step(carry: LeavesByIndex) -> LeavesByIndex:
         return body.step(put(inputs, carry))
 
-    def one_by_one(carry: LeavesByIndex) -> LeavesByIndex:
-        return jax.lax.while_loop(lambda carry: goes_on(put(inputs, carry)), step, carry)
-
-    if steps is None or steps.at_once < 2:
+    one_by_one = functools.partial(jax.lax.while_loop, test, step)
+    if grouped_up_to is None or grouped_up_to < 2:
         return one_by_one(first)
-
-    def in_blocks(carry: LeavesByIndex) -> LeavesByIndex:
-        whole = jax.lax.while_loop(
-            lambda carry: carry[len(inputs) - 1] <= steps.count - steps.at_once,
-            lambda carry: jax.lax.scan(lambda x, _: (step(x), None), carry, length=steps.at_once)[
-                0
-            ],
-            carry,
-        )
-        return one_by_one(whole)
-
-    step = jax.jit(step)  # It is then traced once for all three loops.
-    return jax.lax.platform_dependent(first, cuda=in_blocks, rocm=in_blocks, default=one_by_one)
+    in_groups = functools.partial(while_in_groups, test, step, most=grouped_up_to)
+    return jax.lax.platform_dependent(first, cuda=in_groups, rocm=in_groups, default=one_by_one)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """A model's results for every element of a dataset."""
 
 import contextlib
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -69,18 +70,37 @@ def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> 
     )
 
 
+_latest_batches = weakref.WeakKeyDictionary[Reader, tuple[Hashable, Reader]]()
+
+
+def _batches(ds: Dataset, size: int, sharding: Any) -> Reader:
+    """Remembered for each dataset, since building it takes longer than a short pass."""
+    whole, options = reader_of("predict", ds), (size, sharding, jax.sharding.get_abstract_mesh())
+    known_options, reader = _latest_batches.get(whole, (None, whole))
+    if known_options != options:
+        # As a plain list, the arrays get one mask for the padding, apart from any of their own.
+        batches = assembled(ds._pipeline, ds._recipe).map(jax.tree.leaves).batch(size, False)
+        reader = reader_of("predict", batches if sharding is None else batches.distribute(sharding))
+        _latest_batches[whole] = options, reader
+    return reader
+
+
+@jax.jit  # So that it is traced once, and not at each call.
+def _filled_and_counted(batch: Masked) -> tuple[list[jax.Array], jax.Array]:
+    return batch.filled(), batch.mask.sum()
+
+
 def _prepared(
     f: AnyFunction, ds: Dataset, size: int, sharding: Any
 ) -> tuple[Reader, TracedStep, Spec]:
     structure = ds._pipeline.meta.spec.structure
     if sharding is not None:
         size += -size % sharding.mesh.size
-    # As a plain list, the arrays get one mask for the padding, apart from any of their own.
-    batches = assembled(ds._pipeline, ds._recipe).map(jax.tree.leaves).batch(size, False)
-    reader = reader_of("predict", batches if sharding is None else batches.distribute(sharding))
+    reader = _batches(ds, size, sharding)
 
     def step(carry: Any, batch: Masked) -> Any:
-        results = f(jax.tree.unflatten(structure, batch.filled()))
+        arrays, count = _filled_and_counted(batch)
+        results = f(jax.tree.unflatten(structure, arrays))
         for path, leaf in jax.tree.leaves_with_path(results):
             if np.shape(leaf)[:1] != (size,):
                 raise ValueError(
@@ -88,7 +108,7 @@ def _prepared(
                     f"with shape {np.shape(leaf)}. Return one row for each element, and take any "
                     "mean afterwards. For a function of one element, pass jax.vmap(f)."
                 )
-        return carry, (results, batch.mask.sum())
+        return carry, (results, count)
 
     traced, results, _ = traced_step("predict", f, step, (), reader)
     return reader, traced, results

@@ -18,10 +18,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxflow._elementwise import blank_rows, set_row
 from jaxflow._jaxprs import unwrapped, with_constants_as_arguments, wrapped
 from jaxflow._loop.convolutions import for_loops
+from jaxflow._loop.groups import while_in_groups
+from jaxflow._programs import cost
 from jaxflow._programs.compiling import BoundedJit
 from jaxflow._programs.tracing import Closure, Program, closure_of, on_device
 from jaxflow._tracing import AnyFunction, is_debugging
-from jaxflow.data.core.budget import block_length
+from jaxflow.data.core.budget import block_length, for_device, is_on_accelerator
 from jaxflow.data.core.placing import Home, placed_at
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import int32
@@ -63,6 +65,7 @@ class Stepper:
         self._step = placed_at(step.closure, home)
         self._program = _DONATING if donates else _KEEPING
         self._most = _most_steps(step.metrics)
+        cursor.step_seconds = _seconds(step.closure.program, is_on_accelerator())
         self._assemble: Closure | None = None
         self._given: Block = None
         self._block: Block = None
@@ -70,18 +73,20 @@ class Stepper:
     def advance(self, arrays: list[jax.Array], steps: int) -> Stepped:
         """Takes up to that many steps, all from one block. Call the cursor's `has_more` first."""
         cursor, reader = self._cursor, self._cursor.reader.compiled
-        block, start, stop = cursor.take(min(steps, self._most))
-        if block is not self._given:  # Several calls may share a block, which goes up only once.
-            self._given, self._block = block, placed_at(block, self._home)
+        block, start, stop = span = cursor.peek(min(steps, self._most))
+        if block is not self._given:  # Several calls may share a block, which moves only once.
+            self._given = block
+            self._block = block if self._home is None else placed_at(block, self._home)
         if self._assemble is None:
             self._assemble = placed_at(_assembling(reader, self._block), self._home)
         jitted = self._program.shared(reader, (self._step.program, self._assemble.program))
         rows = _Rows(min(self._most, len(jax.tree.leaves(block)[0])), self._traced.metrics)
-        arguments = arrays, jax.tree.leaves(self._block), int32(start), int32(stop)
+        arguments = arrays, jax.tree.leaves(self._block), int32(start), _as_int32(stop)
         with jax.transfer_guard("allow"):
             place, arrays, metrics = jitted(self._step, self._assemble, rows, *arguments)
+        count = cursor.move_past(span)
         cursor.follow(place)
-        return Stepped(arrays, metrics, stop - start)
+        return Stepped(arrays, metrics, count)
 
 
 class PythonStepper:
@@ -91,17 +96,34 @@ class PythonStepper:
         self._step, self._metrics, self._cursor = step, metrics, cursor
 
     def advance(self, arrays: list[jax.Array], steps: int) -> Stepped:
-        block, start, stop = self._cursor.take(min(steps, _most_steps(self._metrics)))
-        size, rows = len(arrays), _Rows(stop - start, self._metrics).blank()
-        for place in range(start, stop):
+        block, start, _ = span = self._cursor.peek(min(steps, _most_steps(self._metrics)))
+        count = self._cursor.move_past(span)
+        size, rows = len(arrays), _Rows(count, self._metrics).blank()
+        for place in range(start, start + count):
             results = self._step(arrays, self._cursor.reader.compiled.element(block, place))
             arrays = list(map(jnp.asarray, results[:size]))
             rows = set_row(rows, int32(place - start), results[size:])
-        return Stepped(arrays, rows, stop - start)
+        return Stepped(arrays, rows, count)
+
+
+def _as_int32(count: int | jax.Array) -> jax.Array:
+    return int32(count) if isinstance(count, int) else count
 
 
 def _most_steps(metrics: tuple[Any, ...]) -> int:
-    return block_length(_METRICS_BYTES, Spec.of(metrics).nbytes, _MAX_STEPS)
+    return block_length(for_device(_METRICS_BYTES), Spec.of(metrics).nbytes, _MAX_STEPS)
+
+
+_known_seconds = weakref.WeakKeyDictionary[Program, dict[bool, float]]()
+
+
+def _seconds(step: Program, on_accelerator: bool) -> float:
+    known = _known_seconds.setdefault(step, {})
+    if on_accelerator not in known:
+        speed = cost.GPU if on_accelerator else cost.CPU
+        reading = sum(map(cost.bytes_of, step.jaxpr.in_avals)) / speed.nbytes
+        known[on_accelerator] = reading + cost.seconds_on(speed, step.jaxpr)
+    return known[on_accelerator]
 
 
 _pruned = weakref.WeakKeyDictionary[Any, tuple[Program, list[bool]]]()
@@ -155,8 +177,13 @@ def chunk(
         metrics = set_row(before.metrics, before.place - start, results[len(arrays) :])
         return _Loop(before.place + 1, after, metrics)
 
+    def goes_on(loop: _Loop) -> jax.Array:
+        return loop.place < stop
+
     first = _Loop(start, arrays, rows.blank())
-    return jax.lax.while_loop(lambda each: each.place < stop, body, first)
+    if is_on_accelerator():
+        return while_in_groups(goes_on, body, first, most=rows.capacity)
+    return jax.lax.while_loop(goes_on, body, first)
 
 
 _KEEPING = BoundedJit(chunk, static_argnums=2)

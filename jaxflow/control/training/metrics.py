@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxflow.data.core.budget import is_on_accelerator
 from jaxflow.data.core.placing import to_host
 from jaxflow.data.core.spec import Spec
+from jaxflow.data.core.transfers import first_rows
 from jaxflow.data.handles import stream_state
 from jaxflow.data.read.cursor import MAX_IN_FLIGHT
 
@@ -26,6 +28,8 @@ class MetricsLog:
 
     def write(self, start: int, count: int, rows: list[jax.Array]) -> None:
         """Begins to fetch the first `count` of the given rows, to stand from row `start` on."""
+        if is_on_accelerator():
+            rows = [first_rows(each, count) for each in rows]
         self._coming.append((start, count, rows))
         if not all(each.is_fully_addressable or each.is_fully_replicated for each in rows):
             self.collect()  # That takes all processes, and one may fail before its next block.

@@ -1,5 +1,9 @@
 """How many elements to handle at once."""
 
+import jax
+
+_ON_ACCELERATOR = 32
+
 BLOCK_BYTES = 16 * 2**20
 """For a block that is held outside a compiled loop."""
 COPY_BYTES = 2**31
@@ -10,6 +14,20 @@ IN_PLACE_BYTES = 2**20
 """A state larger than this, such as a shuffle buffer, is worth changing in place inside a loop."""
 MAX_BLOCK = 32
 """Python iteration unrolls a block, so that no element is copied out of a stack."""
+
+
+def is_on_accelerator() -> bool:
+    """Whether JAX's default device is one. No result depends on the answer, only speed."""
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) != "cpu"
+
+
+def for_device(budget: int) -> int:
+    """A budget that suits a CPU's cache, made as much larger as the default device needs.
+
+    On an accelerator each block costs a few launches and often a wait, whatever its size.
+    """
+    return budget * _ON_ACCELERATOR if is_on_accelerator() else budget
 
 
 def block_length(budget: int, each: int, at_most: int) -> int:

@@ -1,12 +1,12 @@
 """Plans many consecutive elements at once, and says how many fit in a block."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
+from jaxflow._programs.cost import bytes_of
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length
 from jaxflow.data.core.indexed import Operator, Plan, Request
@@ -68,13 +68,9 @@ def cost(operator: Operator) -> Cost:
     while pending:
         for equation in pending.pop().eqns:
             operations += 1
-            nbytes = max([nbytes, *(_nbytes(result.aval) for result in equation.outvars)])
+            nbytes = max([nbytes, *(bytes_of(result.aval) for result in equation.outvars)])
             pending.extend(jaxprs_in_params(equation.params))
     return Cost(operations, nbytes)
-
-
-def _nbytes(aval: Any) -> int:
-    return math.prod(aval.shape) * int(aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
 
 
 def capacity(operator: Operator, at_most: int) -> int:

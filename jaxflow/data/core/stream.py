@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow._elementwise import select
-from jaxflow._loop import Steps, loop
+from jaxflow._loop import loop
 from jaxflow.data.core import wide
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.budget import IN_PLACE_BYTES
@@ -28,7 +28,6 @@ Reached = Iterator[tuple[Node, int]]
 
 MAX_BUFFER = 2**27
 """The most elements in a batch, a window's span or a shuffle buffer."""
-_CONSTANT_STEPS = 32
 
 
 class Pulled(NamedTuple):
@@ -207,7 +206,7 @@ def is_large(state: Any) -> bool:
 
 def changed_if(condition: jax.Array, change: Callable[[T], T], state: T) -> T:
     """A loop of at most one step. Under vmap, a `lax.cond` would make the change at every call."""
-    return count_up(lambda _, x: change(x), state, condition.astype(jnp.int32), 1)[1]
+    return count_up(lambda _, x: change(x), state, condition.astype(jnp.int32), 1)
 
 
 def gather(block: Element, index: jax.Array) -> Element:
@@ -231,28 +230,18 @@ def count_up(
     body: Callable[[jax.Array, T], T],
     carry: T,
     stop: jax.Array,
-    bound: int | None = None,
-    start: Any = 0,
-    only_while: Callable[[T], Any] = lambda _: True,
-    steps: Steps | None = None,
-) -> tuple[jax.Array, T]:
-    """A differentiable `lax.fori_loop`, which also says where it stopped."""
+    bound: int,
+    short_turns: bool = False,
+) -> T:
+    """A differentiable `lax.fori_loop` from 0. The last two arguments are those of `loop`."""
     last = loop(
-        lambda x: (x.index < stop) & only_while(x.carry),
+        lambda x: x.index < stop,
         lambda x: _Counting(x.index + 1, body(x.index, x.carry)),
-        _Counting(jnp.zeros_like(stop) + start, carry),
+        _Counting(jnp.zeros_like(stop), carry),
         bound,
-        steps,
+        short_turns,
     )
-    return last.index, last.carry
-
-
-def step_through(
-    body: Callable[[jax.Array, T], T], carry: T, start: Any, stop: jax.Array, capacity: int
-) -> tuple[jax.Array, T]:
-    """`count_up` over a block's elements, for a user's step."""
-    steps = Steps(stop - start, min(capacity, _CONSTANT_STEPS))
-    return count_up(body, carry, stop, capacity, start, steps=steps)
+    return last.carry
 
 
 class _Counting(NamedTuple):

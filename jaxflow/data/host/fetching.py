@@ -22,7 +22,7 @@ from jaxflow.data.host.nodes import RecordOperator
 from jaxflow.data.host.steps import Collated, Records
 from jaxflow.errors import ReadError
 
-_PLAN_BYTES = 2**18
+_PLAN_BYTES, _PLAN_ROWS = 2**18, 2**14  # With more, NumPy outgrows the cache.
 
 
 def planned(operator: Operator, start: int, count: int, epoch: int = 0) -> Plan:
@@ -45,11 +45,16 @@ class Planner:
         if start not in positions or start + count > positions.stop:
             length = count
             if positions.start < start <= positions.stop:
-                each = sum(x.nbytes for x in jax.tree.leaves(plans)) // len(positions)
-                length = max(block_length(_PLAN_BYTES, each, 4 * len(positions)), count)
+                length = max(min(4 * len(positions), _most_ahead(plans)), count)
             plans = planned(self._operator, start, length, self._epoch)
             self._latest = (positions := range(start, start + length)), plans
         return rows_at(plans, slice(start - positions.start, start - positions.start + count))
+
+
+def _most_ahead(plans: Plan) -> int:
+    first = [leaf[0] for leaf in jax.tree.leaves(plans)]
+    by_rows = block_length(_PLAN_ROWS, min(leaf.size for leaf in first), _PLAN_ROWS)
+    return block_length(_PLAN_BYTES, sum(leaf.nbytes for leaf in first), by_rows)
 
 
 class Fetch(NamedTuple):

@@ -20,7 +20,7 @@ from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.placing import no_mesh, placed_for
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element, Spec
-from jaxflow.data.core.stream import int32, step_through
+from jaxflow.data.core.stream import count_up, int32
 from jaxflow.data.handles import encoding
 from jaxflow.data.read.cursor import Cursor
 
@@ -212,13 +212,11 @@ class Reader(abc.ABC):
         def fold_block(before: _Folding) -> _Folding:
             requested = jnp.minimum(wide.until(steps, before.taken), capacity)
             block, count, state = self.advance(before.state, requested, capacity)
-            _, carry = step_through(
-                lambda place, carry: step(carry, self.element(block, place)),
-                before.carry,
-                0,
-                count,
-                capacity,
-            )
+
+            def step_at(place: jax.Array, carry: Carry) -> Carry:
+                return step(carry, self.element(block, place))
+
+            carry = count_up(step_at, before.carry, count, capacity, short_turns=True)
             taken = wide.plus(before.taken, count)
             return _Folding(
                 (count == requested) & (wide.until(steps, taken) > 0), taken, carry, state

@@ -12,11 +12,13 @@ import numpy as np
 from jaxflow._programs.compiling import per_structure
 from jaxflow._tracing import AnyFunction, is_tracing
 from jaxflow.data.core.arguments import MAX_COUNT
+from jaxflow.data.core.budget import is_on_accelerator
 from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.metadata import require_decoded
 from jaxflow.data.core.placing import placed_for
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import int32
+from jaxflow.data.core.transfers import uploaded
 from jaxflow.data.host.cache import Cache
 from jaxflow.data.host.loader import Loader, Pace, begin_reading, cache_of
 from jaxflow.data.host.nodes import steps_of
@@ -152,7 +154,7 @@ class HostReader(Reader):
                 usage, count = Usage(), min(pace.length, end - position)
                 block = self.load(state, position, count, capacity, loader, usage)
                 if self.pipeline.sharding is None:  # Otherwise its rows are on their devices.
-                    rows = upload(block) if upload else jax.device_put(block.rows)
+                    rows = upload(block) if upload else _whole(block)
                     block = block._replace(rows=rows)
                 yield block
                 if block.is_last:
@@ -191,7 +193,7 @@ class HostReader(Reader):
             stack = self.as_elements(block.rows)
             if stack is not None and all(type(x) is np.ndarray for x in jax.tree.leaves(stack)):
                 return _Elements(jax.device_put([rows_at(stack, n) for n in range(block.count)]))
-        return jax.device_put(block.rows)
+        return _whole(block)
 
     def ready(self, state: AnyState) -> Generator[Ready, None, None]:
         with contextlib.closing(self.blocks("iterate", state, None, self._uploaded)) as blocks:
@@ -214,6 +216,10 @@ class HostReader(Reader):
                     start += len(elements)
 
 
+def _whole(block: HostBlock) -> Block:
+    return uploaded(block.rows, block.count) if is_on_accelerator() else jax.device_put(block.rows)
+
+
 def _state_within(block: HostBlock, start: int, count: int) -> AnyState:
     return block.state_after(start + count)
 
@@ -226,7 +232,7 @@ def _unrolled_capacity(reader: Reader) -> int:
 class _HostCursor(Cursor):
     def __init__(self, verb: str, reader: HostReader, state: AnyState, end: int | None) -> None:
         super().__init__(verb, reader, state)
-        self._state = placed_for(reader.pipeline, state)
+        self._state = self._coming_state = placed_for(reader.pipeline, state)
         self._blocks = reader.blocks(verb, state, end)
         self._block: HostBlock | None = None
 
@@ -241,14 +247,18 @@ class _HostCursor(Cursor):
             self._block = block
         return True
 
-    def take(self, steps: int) -> Span:
+    def peek(self, steps: int) -> Span:
         block = self._block
         assert block is not None
         start = self.position - block.start
         stop = min(start + steps, block.count)
-        # Not left until it is wanted, since finding it may fail, and by then the carry has moved.
-        self._state, self.position = block.state_after(stop), block.start + stop
+        # Now, since finding it may fail, and the step may then have overwritten its carry.
+        self._coming_state = block.state_after(stop)
         return Span(block.rows, start, stop)
+
+    def move_past(self, span: Span) -> int:
+        self._state = self._coming_state
+        return super().move_past(span)
 
     def close(self) -> None:
         self._blocks.close()

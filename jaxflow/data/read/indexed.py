@@ -12,7 +12,13 @@ from jaxflow._elementwise import row
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_debugging
 from jaxflow.data.core import ends, planning, wide
-from jaxflow.data.core.budget import BLOCK_BYTES, EARLY_ELEMENTS, MAX_BLOCK, block_length
+from jaxflow.data.core.budget import (
+    BLOCK_BYTES,
+    EARLY_ELEMENTS,
+    MAX_BLOCK,
+    block_length,
+    for_device,
+)
 from jaxflow.data.core.indexed import Operator, only_where, rows_at
 from jaxflow.data.core.placing import placed_for, replicate
 from jaxflow.data.core.pytree import pytree
@@ -69,10 +75,6 @@ class IndexedReader(Reader):
     def state_at(self, position: int) -> State:
         return State(*replicate((wide.words_of(position), np.False_), self.pipeline.devices))
 
-    def state_of(self, position: jax.Array) -> State:
-        """From words, inside a trace."""
-        return State(position, jnp.zeros((), bool))
-
     def require_state(self, verb: str, state: Any) -> None:
         if not isinstance(state, State):
             raise TypeError(
@@ -111,7 +113,7 @@ class IndexedReader(Reader):
     def loop_capacity(self) -> int:
         size = self.pipeline.size
         nbytes = planning.plan_bytes(self.compiled.pipeline) if size else 0
-        return block_length(_PLAN_BYTES, nbytes, min(size, _MAX_LOOP_BLOCK))
+        return block_length(for_device(_PLAN_BYTES), nbytes, min(size, for_device(_MAX_LOOP_BLOCK)))
 
     def unrolled_capacity(self) -> int:
         cost, size = planning.cost(self.compiled.pipeline), self.pipeline.size
@@ -119,7 +121,7 @@ class IndexedReader(Reader):
         return block_length(BLOCK_BYTES, cost.nbytes, count)
 
     def locate_shard(self, held: None, index: jax.Array, shards: int) -> tuple[Block, Any, None]:
-        block = self.advance(self.state_of(index), int32(1), 1)[0]
+        block = self.advance(State(index, jnp.zeros((), bool)), int32(1), 1)[0]
         return block, wide.words_of(self.pipeline.size), None
 
     @property

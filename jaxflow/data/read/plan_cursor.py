@@ -6,47 +6,58 @@ cannot keep up with a very short step. A compiled planner takes over once it wou
 
 import dataclasses
 import functools
-import time
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxflow._elementwise import blank_rows, set_rows
 from jaxflow._programs.compiling import bounded_jit, per_structure
 from jaxflow._tracing import is_debugging
 from jaxflow.data.core import planning, wide
 from jaxflow.data.core.arrays import aligned_empty
-from jaxflow.data.core.budget import block_length, power_of_two_within
+from jaxflow.data.core.budget import (
+    block_length,
+    for_device,
+    is_on_accelerator,
+    power_of_two_within,
+)
 from jaxflow.data.core.indexed import Plan
 from jaxflow.data.core.spec import Array
 from jaxflow.data.core.stream import int32
+from jaxflow.data.core.transfers import uploaded
 from jaxflow.data.host.fetching import Planner
-from jaxflow.data.read.cursor import Cursor, Span, long_block
+from jaxflow.data.read.cursor import Cursor, Span
 
 _BLOCK_BYTES = 2**20  # The calls for a block then cost little beside even the shortest steps.
-_NUMPY_BYTES = 2**17  # NumPy is quickest while its temporary arrays stay in cache.
-_LEAST_COMPILED_BYTES = 2**14  # Below this, NumPy's look-ahead costs less than a compiled call.
-_COMPILE_SECONDS = 0.04  # How long the device may wait for NumPy, before the planner is compiled.
+_PIECE_BYTES = 2**16  # Planning is quickest while its temporary arrays stay in cache.
+_NUMPY_BYTES_A_SECOND = 5e7
+_COMPILING_BYTES = 2**24  # NumPy plans this much in the time that a planner takes to compile.
+_LEAST_COMPILED_BYTES = 2**14  # For less, NumPy's look-ahead is quicker than a compiled call.
+_SHORT_STEP = 3  # A step is short unless it takes this many times as long as its plan.
 
 
 @dataclasses.dataclass
-class _Delay:
-    """How long NumPy has kept the device waiting, over all pipelines of one structure."""
+class _History:
+    """Of all pipelines of one structure, since those share a compiled planner."""
 
-    seconds: float = 0.0
+    readings: int = 0
+    numpy_bytes: int = 0
+    is_compiled: bool = False
 
 
 @functools.lru_cache(256)
-def _delay_of(structure: Any) -> _Delay:
-    return _Delay()
+def _history_of(structure: Any) -> _History:
+    return _History()
 
 
 class PlanCursor(Cursor):
     def __init__(self, verb: str, reader: Any, state: Any, end: int | None, planner: Planner):
         super().__init__(verb, reader, state)
-        self._planner = planner
+        self._planner, self._is_bounded = planner, end is not None
         self._end = reader.length if end is None else min(end, reader.length)
-        self._delay = _delay_of(jax.tree.structure(reader))
+        self._history = _history_of(jax.tree.structure(reader))
+        self._history.readings += 1
         self._block: Plan = None
         self._planned = range(0)
 
@@ -59,14 +70,12 @@ class PlanCursor(Cursor):
             self.reader.require_end(self.verb, None)
         return self.position < self._end
 
-    def take(self, steps: int) -> Span:
+    def peek(self, steps: int) -> Span:
         if self.position not in self._planned:
             self._block, count = self._next_block()
             self._planned = range(self.position, self.position + count)
         start = self.position - self._planned.start
-        stop = min(start + steps, len(self._planned))
-        self.position += stop - start
-        return Span(self._block, start, stop)
+        return Span(self._block, start, min(start + steps, len(self._planned)))
 
     def _next_block(self) -> tuple[Plan, int]:
         # On a mesh each device plans its own rows, and all processes must make the same calls.
@@ -74,17 +83,27 @@ class PlanCursor(Cursor):
         each = _plan_bytes(self.reader) if is_on_mesh else self._planner.plan_bytes
         capacity = power_of_two_within(block_length(_BLOCK_BYTES, each, _BLOCK_BYTES))
         count = min(self._end - self.position, capacity)
-        has_paid = self._delay.seconds > _COMPILE_SECONDS and not is_debugging()
-        if is_on_mesh or (has_paid and count * each >= _LEAST_COMPILED_BYTES):
+        if is_on_mesh or self._is_worth_compiling(each):
+            self._history.is_compiled = True
             position = wide.words_of(self.position)
             with jax.transfer_guard("allow"):
-                return _planned(self.reader, position, int32(count), capacity), count
-        count = block_length(_NUMPY_BYTES, each, count)
-        began = time.perf_counter()
+                return _planned(self.reader, position, int32(count), capacity, each), count
+        count = block_length(_PIECE_BYTES, each, count)
+        self._history.numpy_bytes += count * each
         plans = self._planner.plans(self.position, count)
-        if self.is_device_idle():
-            self._delay.seconds += time.perf_counter() - began
-        return jax.tree.map(lambda rows: _padded(rows, capacity), plans), count
+        block = jax.tree.map(lambda rows: _padded(rows, capacity), plans)
+        return uploaded(block, count) if is_on_accelerator() else block, count
+
+    def _is_worth_compiling(self, each: int) -> bool:
+        history, left = self._history, (self._end - self.position) * each
+        if left < _LEAST_COMPILED_BYTES or is_debugging():
+            return False
+        if history.is_compiled or history.numpy_bytes >= _COMPILING_BYTES:
+            return True
+        if self.step_seconds > _SHORT_STEP * each / _NUMPY_BYTES_A_SECOND or not self._is_bounded:
+            return False
+        # Beside a short step NumPy sets the pace. What is read twice is likely to be read often.
+        return left >= (_PIECE_BYTES if history.readings > 1 else _COMPILING_BYTES)
 
 
 @per_structure
@@ -92,9 +111,22 @@ def _plan_bytes(reader: Any) -> int:
     return planning.plan_bytes(reader.pipeline)
 
 
-@bounded_jit(3)
-def _planned(reader: Any, position: jax.Array, count: jax.Array, capacity: int) -> Plan:
-    return long_block(reader, reader.state_of(position), count, capacity)[0]
+@bounded_jit(3, 4)
+def _planned(reader: Any, position: jax.Array, count: jax.Array, capacity: int, each: int) -> Plan:
+    """A block of plans, filled as far as `count`, in pieces that fit the cache."""
+    piece = power_of_two_within(block_length(for_device(_PIECE_BYTES), each, capacity))
+    if piece == capacity:
+        return planning.plan_from(reader.pipeline, position, capacity)
+    # Jitted, so that finding the block's type and filling it share one trace.
+    plan = jax.jit(lambda pipeline, start: planning.plan_from(pipeline, start, piece))
+
+    def add_piece(number: jax.Array, block: Plan) -> Plan:
+        plans = plan(reader.pipeline, wide.plus(position, number * piece))
+        return set_rows(block, number * piece, plans)
+
+    types = plan.eval_shape(reader.pipeline, position)
+    blank = jax.tree.map(lambda like: blank_rows(like, capacity, skip_axes=1), types)
+    return jax.lax.fori_loop(int32(), (count + piece - 1) // piece, add_piece, blank)
 
 
 def _padded(rows: Array, capacity: int) -> Array:

@@ -3,18 +3,21 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxflow._elementwise import blank_rows, is_key, set_rows
 from jaxflow._programs.compiling import BoundedJit
 from jaxflow._tracing import is_debugging
-from jaxflow.data.core.budget import block_length, power_of_two_within
+from jaxflow.data.core import wide
+from jaxflow.data.core.budget import block_length, for_device, is_on_accelerator
 from jaxflow.data.core.placing import copied, home_of, placed_at, placed_for
+from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import int32, is_large
-from jaxflow.data.read.cursor import Cursor, Span, long_block
+from jaxflow.data.read.cursor import Cursor, Span
 
-_BLOCK_BYTES, _MAX_BLOCK = 2**22, 2**18
-
-_KEEPING = BoundedJit(long_block, static_argnums=3)
-_DONATING = BoundedJit(long_block, static_argnums=3, donate_argnums=1)
+# Larger blocks would share out the cost of the calls, but a pull costs as much as its capacity.
+_BLOCK_BYTES, _MAX_BLOCK = 2**22, 2**17
 
 
 class StreamCursor(Cursor):
@@ -25,13 +28,20 @@ class StreamCursor(Cursor):
         state = placed_for(reader.pipeline, state)
         home = home_of((reader, state))
         self._placed_reader, self._state = placed_at((reader, state), home)
-        self._stopped_at: Any = None
-        length = block_length(_BLOCK_BYTES, reader.pipeline.element_bytes(), _MAX_BLOCK)
-        self._capacity = power_of_two_within(length)
+        each = reader.pipeline.element_bytes()
+        self._capacity = block_length(for_device(_BLOCK_BYTES), each, _MAX_BLOCK)
+        # A CPU would fault in new pages for every block. An accelerator's allocator reuses them.
+        reuses_block = home is None and not is_on_accelerator() and not is_debugging()
+        spec = reader.pipeline.meta.spec
+        self._block = jax.tree.map(_spare, spec.tree(self._capacity)) if reuses_block else None
+        self._reuses_block = reuses_block
         # A large state, such as a shuffle buffer, would otherwise be copied for every block.
-        self._donates = is_large(state) and not is_debugging()
+        self._donates_state = is_large(state) and not is_debugging()
         self._kept = self._state, self.position
         """The latest state that is sure to be valid, and its position."""
+        self._pulled: tuple[int, Any] = 0, None
+        """How many elements `peek` asked for, and the state after them."""
+        self._stopped_at: Any = None
 
     @property
     def state(self) -> Any:
@@ -47,19 +57,57 @@ class StreamCursor(Cursor):
             self.reader.require_end(self.verb, self._stopped_at)
         return self._stopped_at is None
 
-    def take(self, steps: int) -> Span:
-        reader, requested = self.reader, min(steps, self._capacity)
-        before = self._state if self._donates else self.state
-        if self._donates and before is self._kept[0]:
-            before = copied(before)
-        pull = (_DONATING if self._donates else _KEEPING).jitted(reader)
+    def peek(self, steps: int) -> Span:
+        requested = min(steps, _length(self.reader, self._capacity))
+        if not self._donates_state:
+            pull, before = _KEEPING_STATE, self.state
+        elif self._state is self._kept[0]:
+            pull, before = _DONATING_STATE, copied(self._state)
+        else:
+            pull, before = _DONATING_STATE, self._state
         with jax.transfer_guard("allow"):
-            block, _, after = pull(self._placed_reader, before, int32(requested), self._capacity)
-            count = reader.counted(self.verb, self.position, requested, after)
+            block, count, after = pull.jitted(self.reader)(
+                self._placed_reader, self._block, before, int32(requested), self._capacity
+            )
+        self.reader.require_agreement(self.verb, self.position, after)
+        self._block = block if self._reuses_block else None
+        self._pulled = requested, after
+        return Span(block, 0, count)
+
+    def move_past(self, span: Span) -> int:
+        requested, after = self._pulled
+        with jax.transfer_guard("allow"):
+            count = wide.int_of(after.position) - self.position
             if count < requested:
                 self._stopped_at = after
-                if after.fault:  # A state that has failed cannot be resumed.
+                if np.asarray(after.fault):  # A state that has failed cannot be resumed.
                     kept, position = self._kept
-                    after = reader.moved(kept, position, self.position + count - position)
+                    after = self.reader.moved(kept, position, self.position + count - position)
         self._state, self.position = after, self.position + count
-        return Span(block, 0, count)
+        return count
+
+
+def _spare(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """By way of NumPy where it can be, which compiles nothing."""
+    if is_key(like):
+        return jnp.zeros(like.shape, like.dtype)
+    return jax.device_put(np.empty(like.shape, like.dtype))
+
+
+def _length(reader: Any, capacity: int) -> int:
+    return min(capacity, max(reader.pipeline.size, 1))
+
+
+def _pull(reader: Any, spare: Element, state: Any, requested: jax.Array, capacity: int) -> Any:
+    """The block takes the memory of `spare`. A short stream fills only the start of it."""
+    length = _length(reader, capacity)
+    block, count, state = reader.advance(state, requested, length)
+    if length < capacity:
+        blank = jax.tree.map(lambda x: blank_rows(jax.typeof(x), capacity, skip_axes=1), block)
+        block = set_rows(blank, int32(), block)
+    # Were a leaf weakly typed, the next call would compile again.
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), block), count, state
+
+
+_KEEPING_STATE = BoundedJit(_pull, static_argnums=4, donate_argnums=1, keep_unused=True)
+_DONATING_STATE = BoundedJit(_pull, static_argnums=4, donate_argnums=(1, 2), keep_unused=True)

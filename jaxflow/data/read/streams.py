@@ -13,7 +13,13 @@ from jaxflow._elementwise import is_key, row
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._tracing import is_debugging
 from jaxflow.data.core import wide
-from jaxflow.data.core.budget import BLOCK_BYTES, EARLY_ELEMENTS, MAX_BLOCK, block_length
+from jaxflow.data.core.budget import (
+    BLOCK_BYTES,
+    EARLY_ELEMENTS,
+    MAX_BLOCK,
+    block_length,
+    for_device,
+)
 from jaxflow.data.core.faults import Fault, error_for
 from jaxflow.data.core.metadata import nodes_of
 from jaxflow.data.core.placing import placed_for, replicate
@@ -97,7 +103,7 @@ class StreamReader(Reader):
         return block_length(nbytes, stream.element_bytes(), min(stream.size, at_most))
 
     def loop_capacity(self) -> int:
-        return self.capacity(_FOLD_BYTES, _MAX_FOLD_BLOCK)
+        return self.capacity(for_device(_FOLD_BYTES), _MAX_FOLD_BLOCK)
 
     def unrolled_capacity(self) -> int:
         return self.capacity(BLOCK_BYTES, MAX_BLOCK)
@@ -183,10 +189,14 @@ class StreamReader(Reader):
         return self.moved(state, position, start + count)
 
     def counted(self, verb: str, position: int, requested: int, after: StreamState) -> int:
+        self.require_agreement(verb, position, after)
+        return wide.int_of(after.position) - position
+
+    def require_agreement(self, verb: str, position: int, after: StreamState) -> None:
+        """Raises unless all processes that read it have come to that state."""
         if spans_all_processes(self.pipeline.sharding):
             counters = [x for x in jax.tree.leaves(after) if x.size <= 2 and x.dtype.kind in "iu"]
             require_agreement(verb, position, counters)
-        return wide.int_of(after.position) - position
 
     def cursor(self, verb: str, state: StreamState, end: int | None) -> Cursor:
         return StreamCursor(verb, self, state)

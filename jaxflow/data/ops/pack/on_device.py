@@ -192,10 +192,13 @@ class DevicePack(ListsOpenRows, Pack):
                 count + 1,
             )
 
+        def goes_on(fitting: _Fitting) -> jax.Array:
+            return (fitting.document < count) & (fitting.plan.finished < wanted)
+
         most = len(sizes) + len(work.plan.left)
         offset = jnp.minimum(work.offset, (2**31 - 1) // length) * length
         first = _Fitting(work.plan, int32(), offset, jnp.zeros((most, 4), jnp.int32), int32())
-        last = loop(lambda x: (x.document < count) & (x.plan.finished < wanted), add, first, most)
+        last = loop(goes_on, add, first, most, short_turns=True)
         return last.plan, _Pieces(*last.pieces.T), last.document, last.offset
 
     def reopened(self, listed: OpenRows) -> OpenRows:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxflow._loop import loop
 from jaxflow.data.core.arguments import MAX_COUNT
-from jaxflow.data.core.budget import block_length
+from jaxflow.data.core.budget import block_length, for_device
 from jaxflow.data.core.faults import SEARCH_BYTES, SEARCH_ELEMENTS, SEARCH_READS, Fault
 from jaxflow.data.core.metadata import Lineage
 from jaxflow.data.core.spec import Element
@@ -67,10 +67,10 @@ class Search(NamedTuple):
 
 
 def input_capacity(upstream: Stream, wanted: int) -> int:
-    nbytes = _BLOCK_BYTES
+    nbytes, most = for_device(_BLOCK_BYTES), for_device(_MAX_BLOCK)
     if Lineage.ON_HOST in upstream.meta.lineage:
-        nbytes, wanted = _HOST_BYTES, 3 * wanted
-    return block_length(nbytes, upstream.element_bytes(), min(wanted, upstream.size, _MAX_BLOCK))
+        nbytes, most, wanted = _HOST_BYTES, _MAX_BLOCK, 3 * wanted
+    return block_length(nbytes, upstream.element_bytes(), min(wanted, upstream.size, most))
 
 
 class _Loop(NamedTuple):

@@ -75,4 +75,4 @@ def scanned(step: Function, carry: Any, block: Element, count: Any, *inputs: Ele
         carry, element = step.over(0, carry, *row(inputs, place))
         return carry, set_row(block, place, element)
 
-    return count_up(body, (carry, block), count, len(jax.tree.leaves(block)[0]))[1]
+    return count_up(body, (carry, block), count, len(jax.tree.leaves(block)[0]), short_turns=True)

@@ -53,4 +53,4 @@ def permuted(rows: Element, order: jax.Array) -> Element:
 
     targets = jnp.zeros_like(order).at[order].set(iota(size), unique_indices=True)
     chunks = -(-size // length)
-    return count_up(finish_chunk, _Progress(rows, order, targets), int32(chunks), chunks)[1].rows
+    return count_up(finish_chunk, _Progress(rows, order, targets), int32(chunks), chunks).rows
