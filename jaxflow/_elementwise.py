@@ -77,13 +77,8 @@ def row(block: Any, index: jax.Array | int) -> Any:
 
 
 def set_row(block: Any, index: jax.Array, element: Any) -> Any:
-    return jax.tree.map(
-        lambda x, y: jax.lax.dynamic_update_index_in_dim(
-            x, y, index, 0, allow_negative_indices=False
-        ),
-        block,
-        element,
-    )
+    # JAX's own function for this is jitted, which would hide the write from `_loop/groups.py`.
+    return set_rows(block, index, jax.tree.map(lambda x: jax.lax.expand_dims(x, [0]), element))
 
 
 def set_rows(block: Any, start: jax.Array, rows: Any) -> Any:

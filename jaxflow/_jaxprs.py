@@ -5,11 +5,12 @@ releases have one class for both, and are removing the spellings that wrap and u
 module knows the difference.
 """
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-__all__ = ["ClosedJaxpr", "unwrapped", "with_constants_as_arguments", "wrapped"]
+__all__ = ["ClosedJaxpr", "equations_in", "unwrapped", "with_constants_as_arguments", "wrapped"]
 
 _IS_ONE_CLASS = hasattr(Jaxpr, "consts")
 
@@ -35,3 +36,11 @@ def with_constants_as_arguments(closed: ClosedJaxpr) -> ClosedJaxpr:
     """The same computation, taking `closed.consts` first, so that no cache keeps them alive."""
     inputs = [*closed.constvars, *closed.invars]
     return wrapped(unwrapped(closed).replace(constvars=[], invars=inputs))
+
+
+def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Its own, and those of every jaxpr inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_in(inner)

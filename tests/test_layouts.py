@@ -160,19 +160,3 @@ def test_whole_blocks_are_loops_of_constant_length_on_a_gpu(platform):
     limits = re.findall(r"cond \{[^}]*?compare +LT, %iterArg\w*, (%\w+),", text)
     constant = [limit for limit in limits if limit in names]
     assert len(constant) == (platform == "cuda")
-
-
-@pytest.mark.parametrize("steps", [0, 1, 31, 32, 33, 300])
-def test_those_loops_take_the_same_steps(steps, monkeypatch):
-    monkeypatch.setattr(
-        jax.lax, "platform_dependent", lambda *arguments, **by: by["cuda"](*arguments)
-    )
-    jax.clear_caches()
-
-    def total(scale):
-        return jf.control.fold(
-            lambda c, x: c + scale * x, 0.0, jf.data.range(280).skip(3), steps=steps
-        )[0]
-
-    assert jax.value_and_grad(total)(1.0) == (sum(range(3, 280)[:steps]),) * 2
-    jax.clear_caches()

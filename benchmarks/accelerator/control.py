@@ -15,6 +15,8 @@ from benchmarks.accelerator.comparison import Comparison, Entrant, PyTree, Setti
 from benchmarks.timing import Contender
 
 T = TypeVar("T")
+Options = dict[str, str] | None
+"""For the compiler."""
 
 _INPUTS = 4  # With their results, more than a GPU's cache holds.
 _CHECKPOINTS = 64  # As many as jaxflow stores.
@@ -36,18 +38,20 @@ def _calls(function: Callable[[T], PyTree], inputs: Sequence[T]) -> Contender:
     return take
 
 
-def _jitted(function: Callable[[PyTree], PyTree], inputs: list[PyTree]) -> Contender:
-    return _calls(jax.jit(function), jax.device_put(inputs))
+def _jitted(
+    function: Callable[[PyTree], PyTree], inputs: list[PyTree], options: Options = None
+) -> Contender:
+    return _calls(jax.jit(function, compiler_options=options), jax.device_put(inputs))
 
 
-def while_loop_gradient(settings: Settings) -> Comparison:
+def while_loop_gradient(settings: Settings, own_options: Options = None) -> Comparison:
     """Euler's method on a neural ODE, whose gradient is not sensitive to rounding."""
     rows, width, most_steps = settings.choose((64, 128, 200), (2, 8, 5))
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((width, width), np.float32) / math.sqrt(width)
     problem = {"weights": weights, "start": rng.standard_normal((rows, width), np.float32)}
 
-    def gradients(loop: Callable[..., PyTree]) -> Contender:
+    def gradients(loop: Callable[..., PyTree], options: Options = None) -> Contender:
         def loss(problem: dict[str, jax.Array], steps: jax.Array) -> jax.Array:
             def advance(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
                 count, x = carry
@@ -58,7 +62,7 @@ def while_loop_gradient(settings: Settings) -> Comparison:
 
         # The number of steps is an argument, so that neither loop knows it when it is compiled.
         return _jitted(
-            lambda arguments: jax.value_and_grad(loss)(*arguments), [(problem, most_steps)]
+            lambda arguments: jax.value_and_grad(loss)(*arguments), [(problem, most_steps)], options
         )
 
     def by_equinox(checkpoints: int | None) -> Entrant:
@@ -73,7 +77,7 @@ def while_loop_gradient(settings: Settings) -> Comparison:
     peers = {"Equinox": by_equinox(None)}
     if most_steps > _CHECKPOINTS:
         peers[f"Equinox, {_CHECKPOINTS} checkpoints"] = by_equinox(_CHECKPOINTS)
-    return Comparison(Entrant(partial(gradients, jf.control.while_loop)), peers)
+    return Comparison(Entrant(partial(gradients, jf.control.while_loop, own_options)), peers)
 
 
 def _torch_cumprod(inputs: list[np.ndarray], axis: int) -> Contender:

@@ -4,6 +4,7 @@ from functools import partial
 
 from benchmarks.accelerator import control, forecasting, gathers, jpegs, large_steps, streams
 from benchmarks.accelerator.comparison import Group, Row, Target
+from benchmarks.accelerator.cuda_graphs import LOOPS_IN_GRAPHS, with_run_in_graphs
 from benchmarks.workloads import LARGE_CUMPRODS
 
 STREAM = Target(least=0.7, goal=0.9)
@@ -12,6 +13,8 @@ LARGE_STEP = Target(least=0.95, goal=0.99)
 OPTAX = ("optax",)
 # By default XLA compiles and tries many Triton kernels for each product of a large model.
 CUBLAS_ONLY = "--xla_gpu_enable_triton_gemm=false"
+FORECAST_IN_GRAPHS = partial(with_run_in_graphs, forecasting.beside_scan)
+GRADIENT_IN_GRAPHS = partial(control.while_loop_gradient, own_options=LOOPS_IN_GRAPHS)
 
 
 def _cumprod_row(shape: tuple[int, ...], axis: int) -> Row:
@@ -30,6 +33,12 @@ GROUPS = [
             Row("stream-pack", streams.after_pack, STREAM, OPTAX),
             Row("gather-windows", gathers.windows, GATHER),
             Row("gather-images", gathers.images, GATHER),
+        ]
+    ),
+    Group(
+        [
+            Row("graph-forecast-scan", FORECAST_IN_GRAPHS, Target(least=1, goal=1.5), OPTAX),
+            Row("graph-while-loop-gradient", GRADIENT_IN_GRAPHS, Target(least=1.5, goal=3)),
         ]
     ),
     Group(

@@ -4,14 +4,14 @@ So the turns are taken in groups, by an inner loop of constant length, and the r
 come after the end are discarded. The step is compiled once, whichever turn is the last.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxflow._jaxprs import ClosedJaxpr, unwrapped
+from jaxflow._jaxprs import ClosedJaxpr, equations_in, unwrapped
 from jaxflow._programs import cost
 
 Carry = TypeVar("Carry")
@@ -44,7 +44,7 @@ def while_in_groups(
 def _turns_in_a_group(closed: ClosedJaxpr, most: int) -> int:
     results = {(x.shape, x.dtype) for x in closed.out_avals if cost.bytes_of(x) > _MAX_COPIED_BYTES}
     writes = _writes_into_carry(closed).values()
-    for equation in _equations(closed):
+    for equation in equations_in(closed):
         name = equation.primitive.name
         # A turn after the end must do nothing that shows, and must end.
         if equation.effects or name in ("while", "pure_callback", "custom_call", "ffi_call"):
@@ -59,13 +59,6 @@ def _turns_in_a_group(closed: ClosedJaxpr, most: int) -> int:
     longest = max(min(affordable, _MAX_TURNS, most), 1)
     groups = -(-most // longest)
     return -(-most // groups)  # Even groups, so that a loop of `most` turns discards few.
-
-
-def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
 
 
 def _writes_into_carry(closed: ClosedJaxpr) -> dict[int, JaxprEqn]:

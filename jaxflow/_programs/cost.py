@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from jaxflow._jaxprs import equations_in
+
 
 class Speed(NamedTuple):
     """Of a kind of device, in each second."""
@@ -31,6 +33,11 @@ def seconds_on(speed: Speed, jaxpr: Any) -> float:
             total += sum(bytes_of(result.aval) for result in equation.outvars) / speed.nbytes
             total += _multiplications(equation) / speed.multiplications
     return total
+
+
+def has_matrix_products(jaxpr: Any) -> bool:
+    """Convolutions count too."""
+    return any(map(_multiplications, equations_in(jaxpr)))
 
 
 def bytes_of(aval: Any) -> int:

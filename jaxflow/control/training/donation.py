@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from jaxflow._elementwise import without_key_type
+from jaxflow._jaxprs import equations_in
 from jaxflow._tracing import is_debugging
 from jaxflow.control._stepping import TracedStep
 from jaxflow.control.training.parts import Parts
@@ -27,9 +27,8 @@ class Donation:
     def __init__(self, step: TracedStep, parts: Parts, is_given: bool) -> None:
         """The carry `is_given` if its caller has said `donate`."""
         # A callback in the step may raise, and the work before that chunk must then survive.
-        is_worthwhile = Spec.of(parts.arrays).nbytes > _SMALL_BYTES and not _calls_back(
-            step.closure.program.jaxpr
-        )
+        is_bulky = Spec.of(parts.arrays).nbytes > _SMALL_BYTES
+        is_worthwhile = is_bulky and not _calls_back(step.closure.program.jaxpr)
         self.is_on = (is_given or is_worthwhile) and not is_debugging()
         """Whether a chunk overwrites the carry that the last one left."""
         self.between_blocks = self.is_on or (is_large(parts.arrays) and not is_debugging())
@@ -91,10 +90,7 @@ class Donation:
 
 
 def _calls_back(jaxpr: Any) -> bool:
-    return any(
-        each.primitive.name in _CALLBACKS or any(map(_calls_back, jaxprs_in_params(each.params)))
-        for each in jaxpr.eqns
-    )
+    return any(each.primitive.name in _CALLBACKS for each in equations_in(jaxpr))
 
 
 def _shared(arrays: list[jax.Array], others: Any) -> set[int]:

@@ -1,8 +1,10 @@
 """How many elements to handle at once."""
 
+from typing import Any
+
 import jax
 
-_ON_ACCELERATOR = 32
+_ON_ACCELERATOR, _MOST_ON_ACCELERATOR = 32, 2**26
 
 BLOCK_BYTES = 16 * 2**20
 """For a block that is held outside a compiled loop."""
@@ -17,9 +19,12 @@ MAX_BLOCK = 32
 
 
 def is_on_accelerator() -> bool:
-    """Whether JAX's default device is one. No result depends on the answer, only speed."""
-    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
-    return getattr(device, "platform", device) != "cpu"
+    """Whether JAX's default device is one. No order depends on the answer, only speed."""
+    return _platform_of(jax.default_device.value or jax.default_backend()) != "cpu"
+
+
+def _platform_of(device: Any) -> str:
+    return device if isinstance(device, str) else device.platform
 
 
 def for_device(budget: int) -> int:
@@ -27,7 +32,7 @@ def for_device(budget: int) -> int:
 
     On an accelerator each block costs a few launches and often a wait, whatever its size.
     """
-    return budget * _ON_ACCELERATOR if is_on_accelerator() else budget
+    return min(budget * _ON_ACCELERATOR, _MOST_ON_ACCELERATOR) if is_on_accelerator() else budget
 
 
 def block_length(budget: int, each: int, at_most: int) -> int:

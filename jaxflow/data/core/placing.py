@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
+from jaxflow._elementwise import is_key
 from jaxflow.data.core.pytree import pytree, static
 
 
@@ -177,6 +178,11 @@ def to_host(array: jax.Array) -> np.ndarray[Any, Any]:
     if array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(jax.device_get(array))
     return multihost_utils.process_allgather(array, tiled=True)
+
+
+def in_numpy(tree: Any) -> Any:
+    """But for keys, which NumPy cannot hold."""
+    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), tree)
 
 
 def dealt_out(block: Any, sharding: NamedSharding | None) -> Any:

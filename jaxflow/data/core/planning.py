@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
+from jaxflow._jaxprs import equations_in
 from jaxflow._programs.cost import bytes_of
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length
@@ -63,14 +63,11 @@ class Cost(NamedTuple):
 
 def cost(operator: Operator) -> Cost:
     plan = plan_type(operator)
-    pending: list[Any] = [jax.make_jaxpr(lambda x, plan: x.assemble(plan, 0))(operator, plan)]
-    operations, nbytes = 0, max(operator.meta.spec.nbytes, Spec.of(plan).nbytes)
-    while pending:
-        for equation in pending.pop().eqns:
-            operations += 1
-            nbytes = max([nbytes, *(bytes_of(result.aval) for result in equation.outvars)])
-            pending.extend(jaxprs_in_params(equation.params))
-    return Cost(operations, nbytes)
+    equations = list(
+        equations_in(jax.make_jaxpr(lambda x, plan: x.assemble(plan, 0))(operator, plan))
+    )
+    sizes = [bytes_of(result.aval) for equation in equations for result in equation.outvars]
+    return Cost(len(equations), max(operator.meta.spec.nbytes, Spec.of(plan).nbytes, *sizes))
 
 
 def capacity(operator: Operator, at_most: int) -> int:

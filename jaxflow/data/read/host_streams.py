@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow._elementwise import is_key, without_key_type
+from jaxflow._elementwise import without_key_type
 from jaxflow._tracing import is_tracing
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import MAX_BLOCK, block_length
 from jaxflow.data.core.indexed import rows_at
-from jaxflow.data.core.placing import dealt_out, placed_for
+from jaxflow.data.core.placing import dealt_out, in_numpy, placed_for
 from jaxflow.data.core.pytree import pytree
 from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import Stream, int32
@@ -113,13 +113,13 @@ class StreamHostReader(HostReader, StreamReader):
         return recorded_error(self.pipeline, fault) or super().error_for(verb, fault, position)
 
     def load_shards(self, held: Any, indices: Sequence[int], shards: int, shared: bool) -> Any:
-        held, results = _on_host(held), []
+        held, results = in_numpy(held), []
         rounds: dict[int, Any] = {}
         for place, index in enumerate(indices):
             if index // shards not in rounds:
                 state = rows_at(held, place)
                 block, count, after = self.pull(state, shards, shards)
-                block = _on_host(block)
+                block = in_numpy(block)
                 if shared and not rounds:
                     require_agreement(
                         "next", wide.int_of(state.position), rows_at(block, slice(count))
@@ -129,7 +129,3 @@ class StreamHostReader(HostReader, StreamReader):
             reached = after.position * (after.fault == 0)
             results.append((rows_at(block, [index % shards]), reached, after))
         return stacked(results)
-
-
-def _on_host(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if is_key(x) else np.asarray(x), tree)
