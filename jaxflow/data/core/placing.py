@@ -149,7 +149,8 @@ def placed_at(tree: Any, home: Home) -> Any:
 
 def copied(tree: Any) -> Any:
     """In buffers of their own, which may be donated."""
-    return jax.device_put(tree, may_alias=False)
+    places = jax.tree.map(lambda array: array.sharding if array.committed else None, tree)
+    return jax.device_put(tree, places, may_alias=False)
 
 
 def part_on(device: Any, array: jax.Array) -> jax.Array:

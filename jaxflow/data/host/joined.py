@@ -10,6 +10,7 @@ from jaxflow.data.host import conversion
 from jaxflow.data.host.steps import Step
 
 _MANY = 24  # For fewer rows of a piece, slices are quicker than indexing by an array.
+_LONG_BYTES = 2**13  # Copying this much once more takes longer than making a slice of it.
 _CACHED_BYTES = 2**18  # NumPy gathers into a copy first, which should stay in the cache.
 
 
@@ -59,7 +60,13 @@ def _gather(rows: Array, starts: Array, result: Array, places: Array | None) -> 
     if places is None and result.shape[1] == 1 and is_plain:
         rows.take(starts[:, None], 0, result, mode="clip")
         return
-    windows = windows_of(rows, result.shape[1])
+    run = result.shape[1]
+    is_long = result.flags.c_contiguous and result[:1].nbytes >= _LONG_BYTES
+    if places is None and is_plain and is_long:
+        slices = [rows[start : start + run] for start in starts.tolist()]
+        np.concatenate(slices, out=result.reshape(-1, *result.shape[2:]))
+        return
+    windows = windows_of(rows, run)
     length = block_length(_CACHED_BYTES, result[0].nbytes, len(starts))
     for first in range(0, len(starts), length):
         part = slice(first, first + length)

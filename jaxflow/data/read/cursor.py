@@ -49,7 +49,7 @@ class Cursor(abc.ABC):
 
     @abc.abstractmethod
     def peek(self, steps: int) -> Span:
-        """The next elements, up to that many. Their block is valid until the next call."""
+        """The next elements, up to that many."""
 
     def move_past(self, span: Span) -> int:
         """Once the work on the span has been launched. Says how many elements it had."""

@@ -18,6 +18,7 @@ from jaxflow.data.core.budget import (
     MAX_BLOCK,
     block_length,
     for_device,
+    is_on_accelerator,
 )
 from jaxflow.data.core.indexed import Operator, only_where, rows_at
 from jaxflow.data.core.placing import placed_for, replicate
@@ -26,7 +27,16 @@ from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import int32, iota, zeros
 from jaxflow.data.handles import encoding
 from jaxflow.data.host.fetching import Planner
-from jaxflow.data.read.base import Block, Reader, Ready, element_of, fetch, fetch_block, shown
+from jaxflow.data.read.base import (
+    Block,
+    Reader,
+    Ready,
+    element_of,
+    elements_of,
+    fetch,
+    fetch_block,
+    shown,
+)
 from jaxflow.data.read.cursor import Cursor
 from jaxflow.data.read.look_ahead import Ahead, LookAhead, Steps
 from jaxflow.data.read.plan_cursor import PlanCursor
@@ -34,6 +44,8 @@ from jaxflow.errors import OutOfRangeError
 
 # Enough steps to make planning vectorise, and few enough that their plans stay in cache.
 _PLAN_BYTES, _MAX_LOOP_BLOCK = 2**16, 256
+_LARGE_BYTES = 2**20
+_NUMPY_BLOCK_BYTES = 2**23  # It stays in the last cache, beside the block before.
 _BLOCK_OPERATIONS = 128  # A block for Python is unrolled, and this bounds its compile time.
 
 
@@ -62,6 +74,7 @@ class _Eager:
     def __init__(self, operator: Operator) -> None:
         self.operator, self.planner, self.count = operator, Planner(operator), 0
         self.look_ahead = LookAhead()
+        self.is_large = operator.meta.spec.nbytes >= _LARGE_BYTES
 
     def __reduce__(self) -> Any:
         return _Eager, (self.operator,)
@@ -152,8 +165,11 @@ class IndexedReader(Reader):
         eager, state = self._eager, placed_for(self.pipeline, state)
         ahead = eager.look_ahead.take(position)
         steps: Steps
-        if self._is_early:
-            steps = [(*self._early(position, 1), self.state_at(position + 1))]
+        if self._plans_in_numpy:
+            after = State(wide.words_of(position + 1), np.False_)  # type: ignore[arg-type]
+            plan = self._numpy_plans(position, 1)
+            with jax.transfer_guard("allow"):
+                steps = [_element_and_state(self, plan, after)]
         elif ahead is None or is_debugging():
             steps = [fetch(self, state)]
         else:
@@ -168,15 +184,21 @@ class IndexedReader(Reader):
         moved = functools.partial(self.moved, state)
         # One element computes much sooner than a block, and may be all that is needed.
         if position < self.length:
-            if self._is_early:
-                first = self._early(position, 1)
+            if self._plans_in_numpy:
+                first = self._one_by_one(position, 1)
             else:
                 first = [fetch(self, placed_for(self.pipeline, state))[0]]
             yield [first.pop()], functools.partial(moved, position)
             position += 1
-        most = block_length(BLOCK_BYTES, self.pipeline.meta.spec.nbytes, MAX_BLOCK)
-        while self._is_early and (count := min(most, self.length - position)):
-            yield self._early(position, count), functools.partial(moved, position)
+        most = block_length(_NUMPY_BLOCK_BYTES, self.pipeline.meta.spec.nbytes, MAX_BLOCK)
+        while self._plans_in_numpy and (count := min(most, self.length - position)):
+            if self._eager.count < EARLY_ELEMENTS or most == 1:
+                elements = self._one_by_one(position, count)
+            else:
+                with jax.transfer_guard("allow"):
+                    plans = self._numpy_plans(position, most)
+                    elements = elements_of(self, plans, int32(), most)[:count]
+            yield elements, functools.partial(moved, position)
             position += count
         yield from super().ready(self.state_at(position))
 
@@ -185,13 +207,22 @@ class IndexedReader(Reader):
         return _Eager(self.pipeline)
 
     @property
-    def _is_early(self) -> bool:
-        """Index arithmetic is slow to compile, so NumPy plans the first elements."""
-        return self._eager.count < EARLY_ELEMENTS and self.pipeline.devices is None
+    def _plans_in_numpy(self) -> bool:
+        """Index arithmetic is slow to compile, so NumPy plans the first elements.
 
-    def _early(self, position: int, count: int) -> list[Element]:
+        It plans them all if each takes a CPU so long to gather that compiling would gain little.
+        """
+        if self.pipeline.devices is not None:
+            return False
+        eager = self._eager
+        return eager.count < EARLY_ELEMENTS or (eager.is_large and not is_on_accelerator())
+
+    def _numpy_plans(self, position: int, count: int) -> Block:
         self._eager.count += count
-        plans = self._eager.planner.plans(position, count)
+        return self._eager.planner.plans(position, count)
+
+    def _one_by_one(self, position: int, count: int) -> list[Element]:
+        plans = self._numpy_plans(position, count)
         with jax.transfer_guard("allow"):
             return [element_of(self, rows_at(plans, slice(n, n + 1)), 0) for n in range(count)]
 
@@ -216,6 +247,12 @@ class IndexedReader(Reader):
             extent = f"only the first {size:,} can be counted" if endless else f"it has {size:,}"
             raise OutOfRangeError(f"This dataset has no element {index:,}: {extent}.")
         return self.next(State(wide.words_of(index % size), np.False_))[0]  # type: ignore[arg-type]
+
+
+@bounded_jit()
+def _element_and_state(reader: IndexedReader, block: Block, after: State) -> tuple[Element, State]:
+    """The state only passes through, which is quicker than putting it on the device by itself."""
+    return reader.element(block, 0), jax.tree.map(jnp.asarray, after)
 
 
 @bounded_jit()

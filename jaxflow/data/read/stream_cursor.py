@@ -3,16 +3,14 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxflow._elementwise import blank_rows, is_key, set_rows
+from jaxflow._elementwise import blank_rows, set_rows
 from jaxflow._programs.compiling import BoundedJit
 from jaxflow._tracing import is_debugging
 from jaxflow.data.core import wide
-from jaxflow.data.core.budget import block_length, for_device, is_on_accelerator
+from jaxflow.data.core.budget import block_length, for_device
 from jaxflow.data.core.placing import copied, home_of, placed_at, placed_for
-from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import int32, is_large
 from jaxflow.data.read.cursor import Cursor, Span
 
@@ -30,11 +28,6 @@ class StreamCursor(Cursor):
         self._placed_reader, self._state = placed_at((reader, state), home)
         each = reader.pipeline.element_bytes()
         self._capacity = block_length(for_device(_BLOCK_BYTES), each, _MAX_BLOCK)
-        # A CPU would fault in new pages for every block. An accelerator's allocator reuses them.
-        reuses_block = home is None and not is_on_accelerator() and not is_debugging()
-        spec = reader.pipeline.meta.spec
-        self._block = jax.tree.map(_spare, spec.tree(self._capacity)) if reuses_block else None
-        self._reuses_block = reuses_block
         # A large state, such as a shuffle buffer, would otherwise be copied for every block.
         self._donates_state = is_large(state) and not is_debugging()
         self._kept = self._state, self.position
@@ -67,10 +60,9 @@ class StreamCursor(Cursor):
             pull, before = _DONATING_STATE, self._state
         with jax.transfer_guard("allow"):
             block, count, after = pull.jitted(self.reader)(
-                self._placed_reader, self._block, before, int32(requested), self._capacity
+                self._placed_reader, before, int32(requested), self._capacity
             )
         self.reader.require_agreement(self.verb, self.position, after)
-        self._block = block if self._reuses_block else None
         self._pulled = requested, after
         return Span(block, 0, count)
 
@@ -87,27 +79,19 @@ class StreamCursor(Cursor):
         return count
 
 
-def _spare(like: jax.ShapeDtypeStruct) -> jax.Array:
-    """By way of NumPy where it can be, which compiles nothing."""
-    if is_key(like):
-        return jnp.zeros(like.shape, like.dtype)
-    return jax.device_put(np.empty(like.shape, like.dtype))
-
-
 def _length(reader: Any, capacity: int) -> int:
     return min(capacity, max(reader.pipeline.size, 1))
 
 
-def _pull(reader: Any, spare: Element, state: Any, requested: jax.Array, capacity: int) -> Any:
-    """The block takes the memory of `spare`. A short stream fills only the start of it."""
+def _pull(reader: Any, state: Any, requested: jax.Array, capacity: int) -> Any:
+    """A short stream fills only the start of the block."""
     length = _length(reader, capacity)
     block, count, state = reader.advance(state, requested, length)
     if length < capacity:
         blank = jax.tree.map(lambda x: blank_rows(jax.typeof(x), capacity, skip_axes=1), block)
         block = set_rows(blank, int32(), block)
-    # Were a leaf weakly typed, the next call would compile again.
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), block), count, state
+    return block, count, state
 
 
-_KEEPING_STATE = BoundedJit(_pull, static_argnums=4, donate_argnums=1, keep_unused=True)
-_DONATING_STATE = BoundedJit(_pull, static_argnums=4, donate_argnums=(1, 2), keep_unused=True)
+_KEEPING_STATE = BoundedJit(_pull, static_argnums=3)
+_DONATING_STATE = BoundedJit(_pull, static_argnums=3, donate_argnums=1)
