@@ -68,13 +68,13 @@ def fold(
     if steps is None and meta.endless:
         raise ValueError("fold: the dataset is endless. Pass steps=n, or limit it with take(n).")
     limit = MAX_COUNT if steps is None else integer_scalar("fold", "steps", steps)
-    state = ds.init() if state is None else state
     if is_tracing():
+        state = ds.init() if state is None else state
         reader.require_state("fold", state)
         call = _Fold(step, tie(carry), reader)
         state = call.in_trace(state, limit)
         return call.carry(), state
-    end = reader.position("fold", state) + int(limit)
+    end = int(limit) + (0 if state is None else reader.position("fold", state))
     if meta.endless and end > (reader.length or end):
         raise ends.past_the_end("fold", meta.size, meta.endless)
     call = _Fold(step, placed_at(tie(carry), home_of((carry, reader, state))), reader)

@@ -54,10 +54,8 @@ def predict(f: Callable[[Element], Any], ds: Dataset, batch_size: int = 256) -> 
         # On Explicit axes, a model that was not written for a split batch does not trace with one.
         with contextlib.suppress(Exception):
             reader, step, results = _prepared(f, ds, size, sharding)
-    log, cursor = (
-        MetricsLog("predict", results, reader.length or 0),
-        reader.cursor("predict", reader.start(), None),
-    )
+    log = MetricsLog("predict", results, reader.length or 0)
+    cursor = reader.cursor("predict", None, reader.length)
     stepper = step.over(cursor, home_of((reader, step.closure)), donates=False)
     with interrupts_kept(), contextlib.closing(cursor):
         while cursor.has_more():

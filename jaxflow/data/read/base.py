@@ -109,8 +109,8 @@ class Reader(abc.ABC):
         """The state `count` elements after one at `position`."""
 
     @abc.abstractmethod
-    def cursor(self, verb: str, state: AnyState, end: int | None) -> Cursor:
-        """Reads for `fold`, `run` or `predict`, up to the position `end` at most."""
+    def cursor(self, verb: str, state: AnyState | None, end: int | None) -> Cursor:
+        """For `fold`, `run` or `predict`: from a state or the start, up to the position `end`."""
 
     @abc.abstractmethod
     def restore(self, contents: encoding.Contents) -> AnyState: ...

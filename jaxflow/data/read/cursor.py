@@ -28,7 +28,7 @@ class Cursor(abc.ABC):
 
     def __init__(self, verb: str, reader: Any, state: Any) -> None:
         self.verb, self.reader = verb, reader
-        self.position: int = reader.position(verb, state)
+        self.position: int = 0 if state is None else reader.position(verb, state)
         self.step_seconds = 0.0
         """Roughly how long each element will be worked on."""
         self._in_flight = collections.deque[jax.Array]()

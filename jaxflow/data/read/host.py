@@ -180,8 +180,8 @@ class HostReader(Reader):
                 raise (block.failure() if block.failure else disagreement) from None
         return block
 
-    def cursor(self, verb: str, state: AnyState, end: int | None) -> Cursor:
-        return _HostCursor(verb, self, state, end)
+    def cursor(self, verb: str, state: AnyState | None, end: int | None) -> Cursor:
+        return _HostCursor(verb, self, self.start() if state is None else state, end)
 
     @abc.abstractmethod
     def as_elements(self, block: Block) -> Element | None:

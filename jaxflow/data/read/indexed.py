@@ -232,7 +232,7 @@ class IndexedReader(Reader):
     def moved(self, state: State, position: int, count: int) -> State:
         return self.state_at(position + count)
 
-    def cursor(self, verb: str, state: State, end: int | None) -> Cursor:
+    def cursor(self, verb: str, state: State | None, end: int | None) -> Cursor:
         return PlanCursor(verb, self, state, end, self._eager.planner)
 
     def restore(self, contents: encoding.Contents) -> State:

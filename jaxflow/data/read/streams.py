@@ -198,8 +198,8 @@ class StreamReader(Reader):
             counters = [x for x in jax.tree.leaves(after) if x.size <= 2 and x.dtype.kind in "iu"]
             require_agreement(verb, position, counters)
 
-    def cursor(self, verb: str, state: StreamState, end: int | None) -> Cursor:
-        return StreamCursor(verb, self, state)
+    def cursor(self, verb: str, state: StreamState | None, end: int | None) -> Cursor:
+        return StreamCursor(verb, self, self.start() if state is None else state)
 
     def pull(self, state: StreamState, requested: int, capacity: int) -> tuple[Block, int, Any]:
         """`advance`, from Python."""
