@@ -34,7 +34,7 @@ _PIECE_BYTES = 2**16  # Planning is quickest while its temporary arrays stay in 
 _NUMPY_BYTES_A_SECOND = 5e7
 _COMPILING_BYTES = 2**24  # NumPy plans this much in the time that a planner takes to compile.
 _LEAST_COMPILED_BYTES = 2**14  # For less, NumPy's look-ahead is quicker than a compiled call.
-_SHORT_STEP = 3  # A step is short unless it takes this many times as long as its plan.
+_SHORT_STEP = 12  # A step is short unless it takes this many times as long as its plan.
 
 
 @dataclasses.dataclass

@@ -1,6 +1,6 @@
 """Blocks of elements, pulled from a stream on the device by a program of its own."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -8,14 +8,21 @@ import numpy as np
 from jaxflow._elementwise import blank_rows, set_rows
 from jaxflow._programs.compiling import BoundedJit
 from jaxflow._tracing import is_debugging
-from jaxflow.data.core import wide
 from jaxflow.data.core.budget import block_length, for_device
 from jaxflow.data.core.placing import copied, home_of, placed_at, placed_for
+from jaxflow.data.core.spec import Element
 from jaxflow.data.core.stream import int32, is_large
 from jaxflow.data.read.cursor import Cursor, Span
 
 # Larger blocks would share out the cost of the calls, but a pull costs as much as its capacity.
 _BLOCK_BYTES, _MAX_BLOCK = 2**22, 2**17
+
+
+class _Pull(NamedTuple):
+    requested: int
+    block: Element
+    count: jax.Array  # type: ignore[assignment]
+    after: Any
 
 
 class StreamCursor(Cursor):
@@ -28,12 +35,14 @@ class StreamCursor(Cursor):
         self._placed_reader, self._state = placed_at((reader, state), home)
         each = reader.pipeline.element_bytes()
         self._capacity = block_length(for_device(_BLOCK_BYTES), each, _MAX_BLOCK)
+        self._length = _length(reader, self._capacity)
         # A large state, such as a shuffle buffer, would otherwise be copied for every block.
         self._donates_state = is_large(state) and not is_debugging()
         self._kept = self._state, self.position
         """The latest state that is sure to be valid, and its position."""
-        self._pulled: tuple[int, Any] = 0, None
-        """How many elements `peek` asked for, and the state after them."""
+        self._current: _Pull | None = None
+        self._ahead: _Pull | None = None
+        self._wanted_after = 0
         self._stopped_at: Any = None
 
     @property
@@ -51,32 +60,39 @@ class StreamCursor(Cursor):
         return self._stopped_at is None
 
     def peek(self, steps: int) -> Span:
-        requested = min(steps, _length(self.reader, self._capacity))
+        requested, ahead, self._ahead = min(steps, self._length), self._ahead, None
         if not self._donates_state:
-            pull, before = _KEEPING_STATE, self.state
-        elif self._state is self._kept[0]:
-            pull, before = _DONATING_STATE, copied(self._state)
+            before = self.state
         else:
-            pull, before = _DONATING_STATE, self._state
-        with jax.transfer_guard("allow"):
-            block, count, after = pull.jitted(self.reader)(
-                self._placed_reader, before, int32(requested), self._capacity
-            )
-        self.reader.require_agreement(self.verb, self.position, after)
-        self._pulled = requested, after
-        return Span(block, 0, count)
+            before = copied(self._state) if self._state is self._kept[0] else self._state
+        pull = ahead if ahead and ahead.requested == requested else self._pull(before, requested)
+        self._current = pull
+        self._wanted_after = steps - requested
+        self.reader.require_agreement(self.verb, self.position, pull.after)
+        return Span(pull.block, 0, pull.count)
 
     def move_past(self, span: Span) -> int:
-        requested, after = self._pulled
-        with jax.transfer_guard("allow"):
-            count = wide.int_of(after.position) - self.position
-            if count < requested:
-                self._stopped_at = after
-                if np.asarray(after.fault):  # A state that has failed cannot be resumed.
-                    kept, position = self._kept
-                    after = self.reader.moved(kept, position, self.position + count - position)
+        assert self._current is not None
+        (requested, _, counted, after), self._current = self._current, None
+        # Launched before the count is read, so that the device has work while the host waits.
+        if self._wanted_after and not self._donates_state:
+            self._ahead = self._pull(after, min(self._wanted_after, self._length))
+        with jax.transfer_guard_device_to_host("allow"):
+            count = int(np.asarray(counted))
+            has_failed = count < requested and np.asarray(after.fault) != 0
+        if count < requested:
+            self._stopped_at = after
+        if has_failed:  # A state that has failed cannot be resumed.
+            kept, position = self._kept
+            after = self.reader.moved(kept, position, self.position + count - position)
         self._state, self.position = after, self.position + count
         return count
+
+    def _pull(self, state: Any, requested: int) -> _Pull:
+        jitted = (_DONATING_STATE if self._donates_state else _KEEPING_STATE).jitted(self.reader)
+        with jax.transfer_guard_host_to_device("allow"):
+            results = jitted(self._placed_reader, state, int32(requested), self._capacity)
+        return _Pull(requested, *results)
 
 
 def _length(reader: Any, capacity: int) -> int:
