@@ -1,4 +1,4 @@
-"""A whole pass over a dataset as one compiled loop."""
+"""A whole pass over a dataset as a compiled loop."""
 
 import contextlib
 import operator
@@ -37,11 +37,11 @@ def fold(
     state: AnyState | None = None,
     steps: int | jax.Array | None = None,
 ) -> tuple[Carry, AnyState]:
-    """Runs `carry = step(carry, element)` over the dataset, in one compiled loop.
+    """Runs `carry = step(carry, element)` over the dataset, in a compiled loop.
 
     It returns the last carry, and the state to continue from. It is pure, so it runs under jit,
-    vmap, pmap and grad. Each call traces `step`, and compiles only if that computes something new:
-    another `state`, `steps` or data of the same shape never recompiles.
+    vmap, pmap and grad. Each call traces `step`, and compiles it only if it computes something new.
+    Another `state` or `steps`, data of the same shape, and other keys, counts or splits reuse it.
 
     Args:
         step: A pure JAX function of the carry and an element.
