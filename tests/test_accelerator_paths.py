@@ -99,6 +99,7 @@ def lengths_of_scans(function, *arguments):
     [
         (8, lambda x: x @ x, [32]),
         (8192, lambda x: x @ x, []),  # A step of milliseconds hides its wait.
+        (8, jnp.linalg.cholesky, []),
         (2048, lambda x: x.at[jnp.arange(3)].add(1), []),  # Its old value would take a copy.
     ],
 )

@@ -4,6 +4,7 @@ So the turns are taken in groups, by an inner loop of constant length, and the r
 come after the end are discarded. The step is compiled once, whichever turn is the last.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,10 @@ Carry = TypeVar("Carry")
 _MAX_TURNS = 32
 _GROUP_SECONDS = 1e-3  # A wait is about a hundredth of this, and no more work is ever discarded.
 _MAX_COPIED_BYTES = 2**22  # Keeping the old values of a larger array costs more than a wait.
+_OF_UNKNOWN_COST = {
+    *("while", "pure_callback", "ffi_call", "pallas_call", "custom_partitioning"),
+    *("cholesky", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"),
+}
 
 
 def while_in_groups(
@@ -42,23 +47,25 @@ def while_in_groups(
 
 
 def _turns_in_a_group(closed: ClosedJaxpr, most: int) -> int:
-    results = {(x.shape, x.dtype) for x in closed.out_avals if cost.bytes_of(x) > _MAX_COPIED_BYTES}
-    writes = _writes_into_carry(closed).values()
-    for equation in equations_in(closed):
+    slice_writes = list(_writes_into_carry(closed).values())
+    rest = unwrapped(closed).replace(eqns=[x for x in closed.eqns if x not in slice_writes])
+    large = {_type(x) for x in closed.out_avals if cost.bytes_of(x) > _MAX_COPIED_BYTES}
+    for equation in equations_in(rest):
         name = equation.primitive.name
-        # A turn after the end must do nothing that shows, and must end.
-        if equation.effects or name in ("while", "pure_callback", "custom_call", "ffi_call"):
+        # A turn after the end must do nothing that shows, and must not take long.
+        if equation.effects or name in _OF_UNKNOWN_COST:
             return 1
         is_in_place = name.startswith(("scatter", "dynamic_update_slice"))
-        if is_in_place and not any(equation is write for write in writes):
-            updated: Any = equation.outvars[0].aval
-            if (updated.shape, updated.dtype) in results:
-                return 1
-    others = unwrapped(closed).replace(eqns=[x for x in closed.eqns if x not in writes])
-    affordable = int(_GROUP_SECONDS / max(cost.seconds_on(cost.GPU, others), 1e-9))
+        if is_in_place and _type(equation.outvars[0].aval) in large:
+            return 1
+    affordable = int(_GROUP_SECONDS / max(cost.seconds_on(cost.GPU, rest), 1e-9))
     longest = max(min(affordable, _MAX_TURNS, most), 1)
-    groups = -(-most // longest)
-    return -(-most // groups)  # Even groups, so that a loop of `most` turns discards few.
+    # Groups of even length, so that a loop of `most` turns discards few.
+    return math.ceil(most / math.ceil(most / longest))
+
+
+def _type(aval: Any) -> tuple[tuple[int, ...], Any]:
+    return aval.shape, aval.dtype
 
 
 def _writes_into_carry(closed: ClosedJaxpr) -> dict[int, JaxprEqn]:
