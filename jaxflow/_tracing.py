@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +26,13 @@ def is_tracing() -> bool:
 def is_debugging() -> bool:
     """Under `jax.disable_jit`, users' functions are called with concrete values."""
     return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def allowing_nans() -> Iterator[None]:
+    """For a program whose results are data or padding, which `jax_debug_nans` must not judge."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield
 
 
 def varying_axes(value: Any) -> frozenset[Any]:

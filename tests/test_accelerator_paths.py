@@ -89,6 +89,15 @@ def test_a_step_with_an_effect_or_a_loop_never_runs_after_the_end():
     assert sorted(map(int, seen)) == [0, 1, 2, 3, 4]
 
 
+def test_a_write_before_the_start_is_clamped_as_on_a_cpu():
+    def write(buffer, x):
+        return jax.lax.dynamic_update_slice(
+            buffer, x[None] + 1, [x - 2], allow_negative_indices=False
+        )
+
+    assert fold(write, jnp.zeros(4, int), jf.data.range(3))[0].tolist() == [3, 0, 0, 0]
+
+
 def lengths_of_scans(function, *arguments):
     found = equations(jax.make_jaxpr(function)(*arguments))
     return [x.params["length"] for x in found if x.primitive.name == "scan"]

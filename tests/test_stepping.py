@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import model
 import numpy as np
 import pytest
-from helpers import across_cpus, assert_same, compilations, cpus
+from helpers import across_cpus, assert_same, compilations, cpus, equations
 from pipelines import VERBS, series
 
 import jaxflow as jf
@@ -118,7 +118,7 @@ def test_the_compiled_planner_takes_over_unnoticed(verb):
 
 
 @pytest.mark.usefixtures("short_blocks")
-@pytest.mark.parametrize("source", ["indexed", "stream", "host"])
+@pytest.mark.parametrize("source", ["indexed", "stream", "host", "host stream"])
 @pytest.mark.parametrize("committed", ["nothing", "carry", "data", "weight", "mesh is set"])
 def test_every_block_runs_the_same_copy_of_the_step(source, committed):
     def on_device(name, value):
@@ -128,14 +128,73 @@ def test_every_block_runs_the_same_copy_of_the_step(source, committed):
     mesh = across_cpus(2).mesh if committed == "mesh is set" else None
     jax.clear_caches()
     with jax.set_mesh(mesh), compilations() as lines:
-        ds = from_npy(ROWS[:99]) if source == "host" else from_arrays(rows)
-        ds = ds.filter(lambda x: x >= 0) if source == "stream" else ds.shuffle(0)
+        ds = from_npy(ROWS[:99]) if "host" in source else from_arrays(rows)
+        ds = ds.filter(lambda x: x >= 0) if "stream" in source else ds.shuffle(0)
         (total, count), _ = fold(
             lambda c, x: (c[0] + weight * x, c[1] + 1), (on_device("carry", 0.0), 0), ds
         )
     assert (total, count) == (2 * ROWS[:99].sum(), 99)
     assert steps_compiled(lines) == 1
     assert sum("jit(_pull)" in line for line in lines) == (source == "stream")
+
+
+@pytest.mark.usefixtures("short_blocks")
+@pytest.mark.parametrize("then", [lambda ds: ds, lambda ds: ds.filter(lambda x: x >= 0)])
+def test_so_it_does_where_a_carry_comes_back_split(then):
+    ds = then(from_arrays(ROWS).shuffle(0)).batch(8, True).distribute(across_cpus(2))
+    jax.clear_caches()
+    with compilations() as lines:
+        assert fold(jnp.add, np.zeros(8, np.int32), ds)[0].sum() == ROWS.sum()
+    assert steps_compiled(lines) == 1
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_host_stream_is_read_in_every_way_while_a_mesh_is_set(kind):
+    with jax.set_mesh(across_cpus(2, kind).mesh):
+        ds = from_npy(ROWS[:9]).filter(is_odd)
+        first, state = ds.next(ds.init())
+        assert [int(first), int(ds.next(state)[0])] == [1, 3]
+        assert [int(x) for x in ds] == [1, 3, 5, 7]
+        assert fold(jnp.add, 0, ds, state=state)[0] == 15
+        assert run(lambda c, x: (c + x, x), 0, ds, every=3, progress=False).carry == 16
+
+
+def test_a_costly_map_is_not_run_on_a_long_block_for_a_few_steps():
+    def wide(x):
+        return jnp.sin(x * np.arange(2048, dtype=np.float32)).sum()
+
+    ds = jf.data.range(10**6).filter(is_odd).map(wide)
+    assert len(ds._reader.cursor("fold", None, 2).peek(2).block) > 100_000
+    pull = jax.jit(lambda state: stream_cursor._pull(ds._reader, state, np.int32(2), 2**17))
+    sizes = [x.aval.size for each in equations(pull.trace(ds.init()).jaxpr) for x in each.outvars]
+    assert max(sizes) <= 1024 * 2048
+    np.testing.assert_allclose(fold(jnp.add, 0.0, ds, steps=2)[0], wide(1) + wide(3), atol=1e-3)
+
+
+@pytest.mark.parametrize("check", [jax.debug_nans, jax.debug_infs])
+def test_debugging_for_nans_judges_the_step_and_not_the_padding(check):
+    ds = from_arrays(np.arange(1, 41.0)).filter(lambda x: x > 3).map(lambda x: (x / x, 1 / x))
+    with check(True):
+        assert fold(lambda c, x: c + x[0] + 0 * x[1], 0.0, ds)[0] == 37
+        with pytest.raises(FloatingPointError):
+            fold(lambda c, x: (c + jnp.stack([0.0, 1.0])) / (x[0] - 1), jnp.zeros(2), ds.take(1))
+
+
+@pytest.mark.usefixtures("short_blocks")
+def test_a_second_ctrl_c_during_a_read_keeps_and_names_the_steps_before_it(monkeypatch):
+    has_more = plan_cursor.PlanCursor.has_more
+
+    def pressed(cursor):
+        if cursor.position > 20:
+            raise KeyboardInterrupt
+        return has_more(cursor)
+
+    monkeypatch.setattr(plan_cursor.PlanCursor, "has_more", pressed)
+    monkeypatch.setattr(plan_cursor, "_COMPILING_BYTES", 2**30)
+    with pytest.raises(jf.Interrupted, match="after step 24") as caught:
+        run(lambda c, x: (c + x, x), 0, jf.data.range(999), donate=True, progress=False)
+    assert caught.value.result.carry == sum(range(24))
+    assert caught.value.result.metrics.tolist() == list(range(24))
 
 
 LARGE = 2**18 + 8

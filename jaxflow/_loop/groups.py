@@ -95,8 +95,11 @@ def _stepped_if(is_due: jax.Array, closed: ClosedJaxpr, carry: Any) -> list[jax.
     for number, old in enumerate(jax.tree.leaves(carry)):
         new, *start = (next(values) for _ in wanted[number])
         if number in writes:
-            part = jnp.where(is_due, new, jax.lax.dynamic_slice(old, start, new.shape))
-            results.append(jax.lax.dynamic_update_slice(old, part, start))
+            kept = jax.lax.dynamic_slice(old, start, new.shape, allow_negative_indices=False)
+            part = jnp.where(is_due, new, kept)
+            results.append(
+                jax.lax.dynamic_update_slice(old, part, start, allow_negative_indices=False)
+            )
         else:
             results.append(old if new is old else jnp.where(is_due, new, old))
     return results

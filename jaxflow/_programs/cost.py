@@ -35,6 +35,13 @@ def seconds_on(speed: Speed, jaxpr: Any) -> float:
     return total
 
 
+def passes_over_data(jaxpr: Any, constants: int) -> float:
+    """Its work, as a multiple of that of copying its results and all arguments but `constants`."""
+    arguments = [*jaxpr.in_avals[constants:], *jaxpr.out_avals]
+    copying = max(sum(map(bytes_of, arguments)), 8) / CPU.nbytes
+    return seconds_on(CPU._replace(operations=math.inf), jaxpr) / copying
+
+
 def has_matrix_products(jaxpr: Any) -> bool:
     """Convolutions count too."""
     return any(map(_multiplications, equations_in(jaxpr)))

@@ -54,6 +54,12 @@ class Closure:
         return jaxpr_as_fun(self.program.jaxpr)(*self.constants, *jax.tree.leaves(arguments))
 
 
+def closures_in(tree: Any) -> list[Closure]:
+    """The functions that a pytree holds, such as a pipeline."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, Closure))
+    return [part for part in parts if isinstance(part, Closure)]
+
+
 _programs = weakref.WeakValueDictionary[Hashable, Program]()
 
 

@@ -23,7 +23,7 @@ from jaxflow._programs import cost
 from jaxflow._programs.compiling import BoundedJit
 from jaxflow._programs.tracing import Closure, Program, closure_of, on_device
 from jaxflow._tracing import AnyFunction, is_debugging
-from jaxflow.data.core.budget import block_length, for_device, is_on_accelerator
+from jaxflow.data.core.budget import BLOCK_BYTES, block_length, for_device, is_on_accelerator
 from jaxflow.data.core.placing import Home, placed_at
 from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import int32
@@ -67,6 +67,7 @@ class Stepper:
         self._most = _most_steps(step.metrics)
         cursor.step_seconds = _seconds(step.closure.program, is_on_accelerator())
         self._assemble: Closure | None = None
+        self._shardings: list[Any] | None = None
         self._given: Block = None
         self._block: Block = None
 
@@ -81,12 +82,32 @@ class Stepper:
             self._assemble = placed_at(_assembling(reader, self._block), self._home)
         jitted = self._program.shared(reader, (self._step.program, self._assemble.program))
         rows = _Rows(min(self._most, len(jax.tree.leaves(block)[0])), self._traced.metrics)
-        arguments = arrays, jax.tree.leaves(self._block), int32(start), _as_int32(stop)
+        arguments = (
+            self._as_at_first(arrays),
+            jax.tree.leaves(self._block),
+            int32(start),
+            _as_int32(stop),
+        )
         with jax.transfer_guard("allow"):
             place, arrays, metrics = jitted(self._step, self._assemble, rows, *arguments)
         count = cursor.move_past(span)
         cursor.follow(place)
         return Stepped(arrays, metrics, count)
+
+    def _as_at_first(self, arrays: list[jax.Array]) -> list[jax.Array]:
+        """On an Auto mesh a carry may come back split in a new way, and would compile again.
+
+        That is the lesser cost only for a carry that is slow to move back for every block.
+        """
+        if not isinstance(self._home, jax.NamedSharding):
+            return arrays
+        now = [array.sharding for array in arrays]
+        first = self._shardings or now
+        moved = [array for array, old, new in zip(arrays, first, now, strict=True) if old != new]
+        if moved and Spec.of(moved).nbytes <= BLOCK_BYTES:
+            return jax.device_put(arrays, first)
+        self._shardings = now
+        return arrays
 
 
 class PythonStepper:

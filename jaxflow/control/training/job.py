@@ -23,7 +23,7 @@ from jaxflow.control.training.step import traced_step
 from jaxflow.data._dataset import Dataset, reader_of
 from jaxflow.data.core.placing import home_of, placed_at
 from jaxflow.data.read.base import AnyState
-from jaxflow.errors import CheckpointError, HandleError
+from jaxflow.errors import CheckpointError, HandleError, ReadError
 
 _START_ANEW = "For a new job, pass another checkpoint_dir."
 _log = logging.getLogger("jaxflow")
@@ -138,7 +138,11 @@ class Job:
                 self.done = self.done._replace(parts=self._donation.owned(self.done.parts))
                 arrays = self._donation.for_chunk(self.done.parts)
             row = self._cursor.position - self.first_step
-            stepped = self._stepper.advance(arrays, steps)
+            try:
+                stepped = self._stepper.advance(arrays, steps)
+            except ReadError:  # That comes before the block's steps, so the earlier ones stand.
+                self._unsettled = arrays
+                raise
             self._log.write(row, stepped.count, stepped.metrics)
             self._unsettled = stepped.arrays
         return stepped.count

@@ -123,6 +123,9 @@ def run(
             with contextlib.closing(bar):
                 driver.drive()
         except BaseException as cause:
+            # Reading may have stopped in the middle of a chunk, whose steps so far are sound.
+            with contextlib.suppress(Exception, KeyboardInterrupt):
+                job.settle()
             error = cause
             if isinstance(cause, KeyboardInterrupt):
                 error = Interrupted(f"run stopped after step {job.done.step:,}.")
@@ -191,9 +194,6 @@ def _rescue(job: Job, error: Any, can_save: bool) -> None:
 
     A process that stops on its own cannot save it, because saving waits for the others.
     """
-    # Reading may have stopped in the middle of a chunk, whose steps so far are sound.
-    with contextlib.suppress(Exception, KeyboardInterrupt):
-        job.settle()
     if job.is_lost:
         error.add_note("The step was overwriting the carry, so only checkpoints hold the work.")
         return

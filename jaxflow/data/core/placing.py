@@ -117,18 +117,19 @@ Home = Any
 
 
 def home_of(tree: Any) -> Home:
-    """Where a program over these arrays runs: with any that is committed, or on a mesh that is set.
+    """Where a program over these arrays runs: on a mesh that is set, or with any that is committed.
 
     Its results are committed there. Were they fed back in place of arrays that were not, the
     program would compile again.
     """
+    if not (mesh := jax.sharding.get_mesh()).empty:
+        return NamedSharding(mesh, jax.P())
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, jax.Array) and leaf.committed:
             if isinstance(leaf.sharding, NamedSharding):
                 return NamedSharding(leaf.sharding.mesh, jax.P())
             return next(iter(leaf.devices())) if len(leaf.devices()) == 1 else None
-    mesh = jax.sharding.get_mesh()
-    return None if mesh.empty else NamedSharding(mesh, jax.P())
+    return None
 
 
 def placed_at(tree: Any, home: Home) -> Any:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow._tracing import allowing_nans
+
 _SMALL_BYTES = 2**16  # Moving this much takes no longer than one more launch.
 
 
@@ -23,7 +25,8 @@ def uploaded(block: Any, count: int) -> Any:
         real = jax.device_put(rows[:length])
         return real if length == len(rows) else _padded(real, len(rows))
 
-    return jax.tree.map(upload, block)
+    with allowing_nans():
+        return jax.tree.map(upload, block)
 
 
 def first_rows(rows: jax.Array, count: int) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxflow._programs.cost import has_matrix_products
-from jaxflow._programs.tracing import Closure
+from jaxflow._programs.tracing import closures_in
 from jaxflow.data.core import wide
 from jaxflow.data.core.budget import BLOCK_BYTES, is_on_accelerator
 from jaxflow.data.core.metadata import Lineage
@@ -89,9 +89,8 @@ class StagedStream:
 
 def _cpu_for(stream: Stream) -> Any:
     """None if the stream has matrix products or large arrays, or has no need of the host."""
-    parts = jax.tree.leaves(stream, is_leaf=lambda part: isinstance(part, Closure))
-    programs = [part.program.jaxpr for part in parts if isinstance(part, Closure)]
-    is_heavy = any(map(has_matrix_products, programs)) or Spec.of(stream).nbytes > BLOCK_BYTES
+    has_products = any(has_matrix_products(each.program.jaxpr) for each in closures_in(stream))
+    is_heavy = has_products or Spec.of(stream).nbytes > BLOCK_BYTES
     if is_heavy or Lineage.ON_HOST not in stream.meta.lineage or shares_in(stream):
         return None
     try:

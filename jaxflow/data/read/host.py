@@ -15,7 +15,7 @@ from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.budget import is_on_accelerator
 from jaxflow.data.core.indexed import rows_at
 from jaxflow.data.core.metadata import require_decoded
-from jaxflow.data.core.placing import placed_for
+from jaxflow.data.core.placing import placed_for, replicate
 from jaxflow.data.core.spec import Element, Spec
 from jaxflow.data.core.stream import int32
 from jaxflow.data.core.transfers import uploaded
@@ -123,7 +123,7 @@ class HostReader(Reader):
         if not position:
             self.begin(state.position)
         with Loader(self.cache) as loader:
-            block = self._agreed(verb, self.load(state, position, 1, 1, loader, Usage()))
+            block = self._received(verb, self.load(state, position, 1, 1, loader, Usage()))
         if block.count:
             return element_of(self.compiled, block.rows, int32()), block.state_after(1)
         if block.failure:
@@ -165,19 +165,22 @@ class HostReader(Reader):
 
         with Loader(self.cache, reads_ahead=True) as loader:
             for block in loader.ahead(read(state, position)):
-                yield self._agreed(verb, block)
+                yield self._received(verb, block)
                 if block.failure:
                     raise block.failure()
                 position += block.count
         if position == self.length:
             self.require_end(verb, state)
 
-    def _agreed(self, verb: str, block: HostBlock) -> HostBlock:
+    def _received(self, verb: str, block: HostBlock) -> HostBlock:
+        """On the caller's thread, which alone can meet other processes, and may have set a mesh."""
         if block.found is not None:
             try:
                 require_agreement(verb, block.start, block.found)
             except StreamError as disagreement:
                 raise (block.failure() if block.failure else disagreement) from None
+        if self.pipeline.sharding is None and not (mesh := jax.sharding.get_mesh()).empty:
+            return block._replace(rows=replicate(block.rows, jax.NamedSharding(mesh, jax.P())))
         return block
 
     def cursor(self, verb: str, state: AnyState | None, end: int | None) -> Cursor:

@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxflow._elementwise import blank_rows, set_rows
 from jaxflow._programs.compiling import BoundedJit
-from jaxflow._tracing import is_debugging
+from jaxflow._programs.cost import passes_over_data
+from jaxflow._programs.tracing import Closure, closures_in
+from jaxflow._tracing import allowing_nans, is_debugging
 from jaxflow.data.core.budget import block_length, for_device
 from jaxflow.data.core.placing import copied, home_of, placed_at, placed_for
 from jaxflow.data.core.spec import Element
@@ -16,6 +18,7 @@ from jaxflow.data.read.cursor import Cursor, Span
 
 # Larger blocks would share out the cost of the calls, but a pull costs as much as its capacity.
 _BLOCK_BYTES, _MAX_BLOCK = 2**22, 2**17
+_CHEAP_PASSES = 8
 
 
 class _Pull(NamedTuple):
@@ -90,17 +93,25 @@ class StreamCursor(Cursor):
 
     def _pull(self, state: Any, requested: int) -> _Pull:
         jitted = (_DONATING_STATE if self._donates_state else _KEEPING_STATE).jitted(self.reader)
-        with jax.transfer_guard_host_to_device("allow"):
+        with jax.transfer_guard_host_to_device("allow"), allowing_nans():
             results = jitted(self._placed_reader, state, int32(requested), self._capacity)
         return _Pull(requested, *results)
 
 
 def _length(reader: Any, capacity: int) -> int:
+    """How much of a block a pull fills. Users' functions run on all of that, wanted or not."""
+    if any(map(_is_costly, closures_in(reader))):
+        capacity = min(capacity, reader.loop_capacity())
     return min(capacity, max(reader.pipeline.size, 1))
 
 
+def _is_costly(function: Closure) -> bool:
+    jaxpr = function.program.jaxpr
+    return bool(jaxpr.effects) or passes_over_data(jaxpr, len(function.constants)) > _CHEAP_PASSES
+
+
 def _pull(reader: Any, state: Any, requested: jax.Array, capacity: int) -> Any:
-    """A short stream fills only the start of the block."""
+    """The block is padded, so that its shape does not depend on the length."""
     length = _length(reader, capacity)
     block, count, state = reader.advance(state, requested, length)
     if length < capacity:
