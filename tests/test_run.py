@@ -162,13 +162,12 @@ def test_ctrl_c_keeps_the_finished_work(tmp_path):
         assert rest.metrics["digest"].tolist() == expected[-5:]
 
 
+@pytest.mark.usefixtures("on_cpu")  # Two signals count as two only on the main thread.
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_finishes_the_chunk_and_a_second_abandons_it(presses):
     def press(count):
         for _ in range(presses if count == 12 else 0):
             signal.raise_signal(signal.SIGINT)
-            if threading.current_thread() is not threading.main_thread():
-                time.sleep(1)  # Two signals count as one, unless the main thread looks in between.
 
     def step(count, _):
         jax.debug.callback(press, count)

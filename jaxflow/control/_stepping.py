@@ -23,6 +23,7 @@ from jaxflow._programs import cost
 from jaxflow._programs.compiling import BoundedJit
 from jaxflow._programs.tracing import Closure, Program, closure_of, on_device
 from jaxflow._tracing import AnyFunction, is_debugging
+from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length, for_device, is_on_accelerator
 from jaxflow.data.core.placing import Home, placed_at
 from jaxflow.data.core.spec import Spec
@@ -30,7 +31,7 @@ from jaxflow.data.core.stream import int32
 from jaxflow.data.read.base import Block, Reader, element_of
 from jaxflow.data.read.cursor import Cursor
 
-_METRICS_BYTES, _MAX_STEPS = 2**20, 2**30
+_METRICS_BYTES, _MAX_METRICS_ROWS = 2**20, 2**16  # Each call fills a buffer of them with zeros.
 
 
 class Stepped(NamedTuple):
@@ -132,7 +133,9 @@ def _as_int32(count: int | jax.Array) -> jax.Array:
 
 
 def _most_steps(metrics: tuple[Any, ...]) -> int:
-    return block_length(for_device(_METRICS_BYTES), Spec.of(metrics).nbytes, _MAX_STEPS)
+    if not metrics:
+        return MAX_COUNT
+    return block_length(for_device(_METRICS_BYTES), Spec.of(metrics).nbytes, _MAX_METRICS_ROWS)
 
 
 _known_seconds = weakref.WeakKeyDictionary[Program, dict[bool, float]]()
