@@ -197,6 +197,40 @@ def test_a_second_ctrl_c_during_a_read_keeps_and_names_the_steps_before_it(monke
     assert caught.value.result.metrics.tolist() == list(range(24))
 
 
+@pytest.mark.parametrize("carry_width", [1, 2**19])
+@pytest.mark.parametrize("every", [None, 4])
+def test_a_step_that_only_adds_up_large_elements_pulls_them_itself(every, carry_width):
+    def wide(n, count):
+        numbers = jf.data.range(count).filter(lambda x: x % n > 0)
+        return numbers.map(lambda x: x + jnp.zeros(2**14, jnp.int32))
+
+    def step(total, x):
+        return total + x[0], x[-1]
+
+    start, expected = jnp.zeros(carry_width, jnp.int32), [x for x in range(50) if x % 3]
+    jax.clear_caches()
+    with compilations() as lines:
+        result = run(step, start, wide(3, 50), every=every, progress=False)
+    assert sum("jit(pulling_chunk)" in line for line in lines) == 1
+    assert not steps_compiled(lines)
+    assert result.metrics.tolist() == expected
+    assert result.carry[-1] == sum(expected)
+    with pytest.raises(jf.StreamError, match="after 33 elements") as caught:
+        fold(lambda c, x: step(c, x[0])[0], start, jf.data.zip(wide(3, 50), wide(3, 60)))
+    assert caught.value.result[0][-1] == sum(expected)
+    assert not start.any()
+
+
+def test_a_model_on_large_elements_is_still_compiled_once():
+    weights = jnp.ones(2**14)
+    jax.clear_caches()
+    with compilations() as lines:
+        for count in 4, 9:
+            ds = jf.data.range(count).filter(is_odd).map(lambda x: x * weights)
+            assert fold(lambda c, x: c + x @ weights, 0.0, ds)[0] == (count // 2) ** 2 * 2**14
+    assert steps_compiled(lines) == 1
+
+
 LARGE = 2**18 + 8
 
 

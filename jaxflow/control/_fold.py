@@ -14,7 +14,7 @@ from jaxflow._jaxprs import ClosedJaxpr
 from jaxflow._programs.compiling import bounded_jit
 from jaxflow._programs.tracing import closure_of, trace
 from jaxflow._tracing import AnyFunction, is_debugging, is_tracing
-from jaxflow.control._stepping import PythonStepper, Stepper, TracedStep
+from jaxflow.control._stepping import AnyStepper, PythonStepper, TracedStep
 from jaxflow.control._ties import tie, untie
 from jaxflow.data._dataset import Dataset, reader_of
 from jaxflow.data.core import ends, wide
@@ -120,7 +120,7 @@ class _Fold:
         while cursor.position < end and cursor.has_more():
             self._leaves = stepper.advance(self._leaves, end - cursor.position).arrays
 
-    def _stepper(self, cursor: Cursor, state: AnyState) -> Stepper | PythonStepper:
+    def _stepper(self, cursor: Cursor, state: AnyState) -> AnyStepper:
         if is_debugging():
             return PythonStepper(self._in_python, (), cursor)
         closed = self._traced()
@@ -130,7 +130,7 @@ class _Fold:
         # Otherwise a large carry is copied for every block, and several are alive at once.
         donates = is_large(leaves)
         self._leaves = copied(leaves) if donates else leaves
-        return Stepper(step, cursor, home, donates)
+        return step.over(cursor, home, donates)
 
     def carry(self) -> Any:
         return untie(self._tied(self._leaves))

@@ -7,22 +7,19 @@ pipeline's keys, counts or splits, so pipelines that differ only in those share 
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxflow._elementwise import blank_rows, set_row
-from jaxflow._jaxprs import unwrapped, with_constants_as_arguments, wrapped
-from jaxflow._loop.convolutions import for_loops
-from jaxflow._loop.groups import while_in_groups
+from jaxflow._elementwise import set_row
+from jaxflow._jaxprs import equations_in, unwrapped, with_constants_as_arguments, wrapped
 from jaxflow._programs import cost
-from jaxflow._programs.compiling import BoundedJit
 from jaxflow._programs.tracing import Closure, Program, closure_of, on_device
 from jaxflow._tracing import AnyFunction, is_debugging
+from jaxflow.control import _chunks
+from jaxflow.control._chunks import MetricRows
 from jaxflow.data.core.arguments import MAX_COUNT
 from jaxflow.data.core.budget import BLOCK_BYTES, block_length, for_device, is_on_accelerator
 from jaxflow.data.core.placing import Home, placed_at
@@ -30,8 +27,10 @@ from jaxflow.data.core.spec import Spec
 from jaxflow.data.core.stream import int32
 from jaxflow.data.read.base import Block, Reader, element_of
 from jaxflow.data.read.cursor import Cursor
+from jaxflow.data.read.stream_cursor import StreamCursor
 
 _METRICS_BYTES, _MAX_METRICS_ROWS = 2**20, 2**16  # Each call fills a buffer of them with zeros.
+_LARGE_ELEMENT_BYTES, _FEW_EQUATIONS = 2**15, 16
 
 
 class Stepped(NamedTuple):
@@ -51,20 +50,30 @@ class TracedStep:
     in_python: AnyFunction
     """The same function of the carry's arrays and an element, for `jax.disable_jit`."""
 
-    def over(self, cursor: Cursor, home: Home, donates: bool) -> "Stepper | PythonStepper":
+    def over(self, cursor: Cursor, home: Home, donates: bool) -> "AnyStepper":
+        """If it `donates`, each call of the stepper overwrites the arrays that it is given."""
         if is_debugging():
             return PythonStepper(self.in_python, self.metrics, cursor)
+        if isinstance(cursor, StreamCursor) and home is None and self._only_glances_at(cursor):
+            return PullingStepper(self, cursor, donates)
         return Stepper(self, cursor, home, donates)
+
+    def _only_glances_at(self, cursor: StreamCursor) -> bool:
+        """Whether handing large elements over would cost a CPU about as much as the step does."""
+        if is_on_accelerator() or cursor.reader.pipeline.meta.spec.nbytes < _LARGE_ELEMENT_BYTES:
+            return False
+        jaxpr = self.closure.program.jaxpr
+        is_short = len(list(equations_in(jaxpr))) <= _FEW_EQUATIONS
+        return is_short and not cost.has_matrix_products(jaxpr)
 
 
 class Stepper:
     """Runs a traced step over one cursor's blocks, and waits for none of the results."""
 
     def __init__(self, step: TracedStep, cursor: Cursor, home: Home, donates: bool) -> None:
-        """If it `donates`, each call overwrites the arrays that it is given."""
         self._traced, self._cursor, self._home = step, cursor, home
         self._step = placed_at(step.closure, home)
-        self._program = _DONATING if donates else _KEEPING
+        self._program = _chunks.DONATING if donates else _chunks.KEEPING
         self._most = _most_steps(step.metrics)
         cursor.step_seconds = _seconds(step.closure.program, is_on_accelerator())
         self._assemble: Closure | None = None
@@ -82,7 +91,7 @@ class Stepper:
         if self._assemble is None:
             self._assemble = placed_at(_assembling(reader, self._block), self._home)
         jitted = self._program.shared(reader, (self._step.program, self._assemble.program))
-        rows = _Rows(min(self._most, len(jax.tree.leaves(block)[0])), self._traced.metrics)
+        rows = MetricRows(min(self._most, len(jax.tree.leaves(block)[0])), self._traced.metrics)
         arguments = (
             self._as_at_first(arrays),
             jax.tree.leaves(self._block),
@@ -111,6 +120,30 @@ class Stepper:
         return arrays
 
 
+class PullingStepper:
+    """For a step that does no more than add up its element, say: one program pulls and steps.
+
+    The elements then never leave the cache. Such a step adds nothing to the time that the stream
+    takes to compile, which it must for each new count in any case.
+    """
+
+    def __init__(self, step: TracedStep, cursor: StreamCursor, donates: bool) -> None:
+        self._step, self._cursor = step, cursor
+        self._program = _chunks.PULLING_AND_DONATING if donates else _chunks.PULLING
+
+    def advance(self, arrays: list[jax.Array], steps: int) -> Stepped:
+        closure, most = self._step.closure, _most_steps(self._step.metrics)
+        jitted = self._program.jitted(self._cursor.reader, closure.program)
+
+        def program(reader: Reader, state: Any, requested: jax.Array) -> Any:
+            rows = MetricRows(most, self._step.metrics)
+            last, after = jitted(reader, closure, rows, arrays, state, requested)
+            return last, last.place, after
+
+        last, count = self._cursor.read_by(program, min(steps, most))
+        return Stepped(last.arrays, last.metrics, count)
+
+
 class PythonStepper:
     """Takes the place of a `Stepper` under `jax.disable_jit`, so the step sees concrete values."""
 
@@ -120,12 +153,15 @@ class PythonStepper:
     def advance(self, arrays: list[jax.Array], steps: int) -> Stepped:
         block, start, _ = span = self._cursor.peek(min(steps, _most_steps(self._metrics)))
         count = self._cursor.move_past(span)
-        size, rows = len(arrays), _Rows(count, self._metrics).blank()
+        size, rows = len(arrays), MetricRows(count, self._metrics).blank()
         for place in range(start, start + count):
             results = self._step(arrays, self._cursor.reader.compiled.element(block, place))
             arrays = list(map(jnp.asarray, results[:size]))
             rows = set_row(rows, int32(place - start), results[size:])
         return Stepped(arrays, rows, count)
+
+
+AnyStepper = Stepper | PullingStepper | PythonStepper
 
 
 def _as_int32(count: int | jax.Array) -> jax.Array:
@@ -167,58 +203,3 @@ def _assembling(reader: Reader, block: Block) -> Closure:
         _pruned[closed] = closure_of(wrapped(jaxpr), differentiable=False).program, is_used
     program, is_used = _pruned[closed]
     return Closure(program, list(itertools.compress(held, is_used)))
-
-
-class _Rows(NamedTuple):
-    """The shape of a call's metrics."""
-
-    capacity: int
-    types: tuple[Any, ...]
-
-    def blank(self) -> list[jax.Array]:
-        return [blank_rows(metric, self.capacity) for metric in self.types]
-
-
-class _Loop(NamedTuple):
-    place: jax.Array
-    arrays: list[jax.Array]
-    metrics: list[jax.Array]
-
-
-def chunk(
-    step: Closure,
-    assemble: Closure,
-    rows: _Rows,
-    arrays: list[jax.Array],
-    block: list[jax.Array],
-    start: jax.Array,
-    stop: jax.Array,
-) -> _Loop:
-    def body(before: _Loop) -> _Loop:
-        element = _in_loop(assemble, [*block, before.place])
-        results = _in_loop(step, [*before.arrays, *element])
-        after = list(map(_as_strong_as, before.arrays, results[: len(arrays)]))
-        metrics = set_row(before.metrics, before.place - start, results[len(arrays) :])
-        return _Loop(before.place + 1, after, metrics)
-
-    def goes_on(loop: _Loop) -> jax.Array:
-        return loop.place < stop
-
-    first = _Loop(start, arrays, rows.blank())
-    if is_on_accelerator():
-        return while_in_groups(goes_on, body, first, most=rows.capacity)
-    return jax.lax.while_loop(goes_on, body, first)
-
-
-_KEEPING = BoundedJit(chunk, static_argnums=2)
-_DONATING = BoundedJit(chunk, static_argnums=2, donate_argnums=3)
-
-
-def _in_loop(function: Closure, arguments: Sequence[jax.Array]) -> list[jax.Array]:
-    return jaxpr_as_fun(for_loops(function.program.jaxpr))(*function.constants, *arguments)
-
-
-def _as_strong_as(old: jax.Array, new: jax.Array) -> jax.Array:
-    """A leaf that turned weakly typed would make the next block compile again."""
-    weakened = jax.typeof(new).weak_type and not jax.typeof(old).weak_type
-    return jnp.asarray(new, old.dtype) if weakened else new

@@ -1,5 +1,6 @@
 """Blocks of elements, pulled from a stream on the device by a program of its own."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxflow.data.read.cursor import Cursor, Span
 # Larger blocks would share out the cost of the calls, but a pull costs as much as its capacity.
 _BLOCK_BYTES, _MAX_BLOCK = 2**22, 2**17
 _CHEAP_PASSES = 8
+_MAX_REQUESTED = 2**30
 
 
 class _Pull(NamedTuple):
@@ -80,6 +82,19 @@ class StreamCursor(Cursor):
         # Launched before the count is read, so that the device has work while the host waits.
         if self._wanted_after and not self._donates_state:
             self._ahead = self._pull(after, min(self._wanted_after, self._length))
+        return self._moved(requested, counted, after)
+
+    def read_by(self, program: Callable[[Any, Any, Any], Any], steps: int) -> tuple[Any, int]:
+        """Moves on by a program that pulls for itself. Gives its result, and how far it went.
+
+        `program(reader, state, requested)` gives a result, a count and the state after that.
+        """
+        requested = min(steps, _MAX_REQUESTED)
+        with jax.transfer_guard_host_to_device("allow"):
+            result, counted, after = program(self._placed_reader, self.state, int32(requested))
+        return result, self._moved(requested, counted, after)
+
+    def _moved(self, requested: int, counted: jax.Array, after: Any) -> int:
         with jax.transfer_guard_device_to_host("allow"):
             count = int(np.asarray(counted))
             has_failed = count < requested and np.asarray(after.fault) != 0
