@@ -91,18 +91,20 @@ def live_bytes():
 
 @pytest.mark.usefixtures("on_cpu")  # The budget is made for a CPU's cache.
 @pytest.mark.slow
-@pytest.mark.parametrize(("batch", "ahead"), [(8, 32), (256, 32), (2048, 5), (16_384, 1)])
-def test_iteration_reads_ahead_within_its_budget(batch, ahead):
+@pytest.mark.parametrize(
+    ("batch", "at_first", "ahead"), [(8, 32, 32), (1024, 10, 21), (2048, 5, 4), (16_384, 1, 1)]
+)
+def test_iteration_reads_ahead_within_its_budget(batch, at_first, ahead):
     ds = jf.data.from_arrays(ROWS).sliding_window(64).shuffle(0).repeat().batch(batch)
     one = batch * 64 * 3 * 4
     before, iterator = live_bytes(), iter(ds)
     next(iterator)
     assert live_bytes() - before < one  # the first batch waits for no other
     held = [live_bytes() - before for _ in itertools.islice(iterator, 6)]
-    assert (ahead - 1) * one <= max(held) <= 32 * 2**20 + one
+    assert (at_first - 1) * one <= max(held) <= 32 * 2**20 + one
     assert sum(1 for _ in itertools.islice(iterator, 300)) == 300  # past those that NumPy plans
     held = [live_bytes() - before for _ in itertools.islice(iterator, 6)]
-    assert (ahead - 1) * one <= max(held) <= 32 * 2**20 + one
+    assert ahead * one <= max(held) <= 32 * 2**20 + one
 
 
 def test_fold_does_not_keep_a_step_or_its_arrays_alive():

@@ -192,13 +192,7 @@ class IndexedReader(Reader):
             position += 1
         most = block_length(_NUMPY_BLOCK_BYTES, self.pipeline.meta.spec.nbytes, MAX_BLOCK)
         while self._plans_in_numpy and (count := min(most, self.length - position)):
-            if self._eager.count < EARLY_ELEMENTS or most == 1:
-                elements = self._one_by_one(position, count)
-            else:
-                with jax.transfer_guard("allow"):
-                    plans = self._numpy_plans(position, most)
-                    elements = elements_of(self, plans, int32(), most)[:count]
-            yield elements, functools.partial(moved, position)
+            yield self._numpy_block(position, count, most), functools.partial(moved, position)
             position += count
         yield from super().ready(self.state_at(position))
 
@@ -220,6 +214,13 @@ class IndexedReader(Reader):
     def _numpy_plans(self, position: int, count: int) -> Block:
         self._eager.count += count
         return self._eager.planner.plans(position, count)
+
+    def _numpy_block(self, position: int, count: int, capacity: int) -> list[Element]:
+        if self._eager.count < EARLY_ELEMENTS or capacity == 1:
+            return self._one_by_one(position, count)
+        plans = self._numpy_plans(position, capacity)
+        with jax.transfer_guard("allow"):
+            return elements_of(self, plans, int32(), capacity)[:count]
 
     def _one_by_one(self, position: int, count: int) -> list[Element]:
         plans = self._numpy_plans(position, count)
