@@ -34,6 +34,15 @@ def promoted(leaf: Any, result: Any) -> Any:
     return leaf
 
 
+def as_strong_as(array: jax.Array, like: Any) -> jax.Array:
+    """With no weak type, unless the type `like` has one.
+
+    A carry whose weak types changed from one block to the next would compile the step again.
+    """
+    is_weaker = jax.typeof(array).weak_type and not like.weak_type
+    return jnp.asarray(array, array.dtype) if is_weaker else array
+
+
 def require_structure(verb: str, before: Any, after: Any, path: tuple[Any, ...] = ()) -> None:
     """Raises if the pytree structure differs, naming the innermost node where it does."""
     if len({jax.tree.structure(before), jax.tree.structure(after)}) == 1:

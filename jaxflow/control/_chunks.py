@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
+from jaxflow._carry import as_strong_as
 from jaxflow._elementwise import blank_rows, set_row
 from jaxflow._loop.convolutions import for_loops
 from jaxflow._loop.groups import while_in_groups
@@ -79,15 +79,9 @@ DONATING = BoundedJit(chunk, static_argnums=2, donate_argnums=3)
 
 def _stepped(step: Closure, before: _Loop, element: list[jax.Array], row: jax.Array) -> _Loop:
     results, size = _in_loop(step, [*before.arrays, *element]), len(before.arrays)
-    arrays = list(map(_as_strong_as, before.arrays, results[:size]))
+    arrays = list(map(as_strong_as, results[:size], map(jax.typeof, before.arrays)))
     return _Loop(before.place + 1, arrays, set_row(before.metrics, row, results[size:]))
 
 
 def _in_loop(function: Closure, arguments: Sequence[jax.Array]) -> list[jax.Array]:
     return jaxpr_as_fun(for_loops(function.program.jaxpr))(*function.constants, *arguments)
-
-
-def _as_strong_as(old: jax.Array, new: jax.Array) -> jax.Array:
-    """A leaf that turned weakly typed would make the next block compile again."""
-    weakened = jax.typeof(new).weak_type and not jax.typeof(old).weak_type
-    return jnp.asarray(new, old.dtype) if weakened else new

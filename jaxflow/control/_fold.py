@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
-from jaxflow._carry import promoted, require_unchanged
+from jaxflow._carry import as_strong_as, promoted, require_unchanged
 from jaxflow._interrupts import interrupts_kept
 from jaxflow._jaxprs import ClosedJaxpr
 from jaxflow._programs.compiling import bounded_jit
@@ -126,7 +125,7 @@ class _Fold:
         closed = self._traced()
         step = TracedStep(closure_of(closed, differentiable=False), (), self._in_python)
         home = home_of((self._leaves, self._reader, state, step.closure))
-        leaves = placed_at(list(map(_as_the_step_leaves_it, self._leaves, closed.out_avals)), home)
+        leaves = placed_at(list(map(as_strong_as, self._leaves, closed.out_avals)), home)
         # Otherwise a large carry is copied for every block, and several are alive at once.
         donates = is_large(leaves)
         self._leaves = copied(leaves) if donates else leaves
@@ -155,12 +154,6 @@ class _Fold:
 
     def _tied(self, leaves: list[Any]) -> Any:
         return jax.tree.unflatten(self._structure, leaves)
-
-
-def _as_the_step_leaves_it(leaf: jax.Array, after: Any) -> jax.Array:
-    """What began as a Python number would turn strongly typed, and the next block compile again."""
-    is_strengthened = jax.typeof(leaf).weak_type and not after.weak_type
-    return jnp.asarray(leaf, leaf.dtype) if is_strengthened else leaf
 
 
 @bounded_jit(5)
